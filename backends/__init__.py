@@ -1,0 +1,1 @@
+"""The backends, each registered under the entry-point group ``fp8dispatch.backends``."""

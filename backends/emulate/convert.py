@@ -1,0 +1,55 @@
+"""Quantizing and repacking. These define the bytes that every other implementation must give."""
+
+import torch
+from torch.nn.functional import pad
+
+from fp8dispatch.formats import FNUZ_TWIN, to_fnuz_twin, to_fp8
+from fp8dispatch.grid import WHOLE, Block, scale_in_place
+from fp8dispatch.layout import ceil_div, round_up
+from fp8dispatch.request import QuantizeRequest, RepackRequest
+
+BAND_ELEMENTS = 1 << 22  # rows are converted in bands of about this size, to bound the fp32 temporaries
+
+
+def quantize(request: QuantizeRequest, source: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
+    source, data, scale = request.source.view(source), request.data.view(data), request.scale.view(scale)
+    height = round_up(ceil_div(BAND_ELEMENTS, source.shape[1]), request.block[0] or 1)
+    bands = source.split(height)
+    if not request.static:
+        amax = torch.cat([_block_maxima(band, request.block) for band in bands]).float()
+        if request.block[0] == WHOLE:
+            amax = amax.amax(0, keepdim=True)
+        if request.amax_limit is not None:
+            amax = amax.clamp(max=request.amax_limit)
+        # By a tensor, since on a GPU torch divides by a number through its rounded reciprocal.
+        largest = torch.full_like(amax, torch.finfo(data.dtype).max)
+        scale.copy_((amax / largest).clamp(min=torch.finfo(torch.float32).smallest_normal))
+    if request.power_of_two:
+        rounded = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+        scale.copy_(torch.where(scale.isfinite(), rounded, scale))
+    inverse = torch.ones_like(scale) / scale
+    grids = inverse.split(height // request.block[0]) if request.block[0] else [inverse] * len(bands)
+    for band, target, grid in zip(bands, data.split(height), grids, strict=True):
+        scaled = scale_in_place(band.to(torch.float32, copy=True), grid, request.block)
+        target.copy_(to_fp8(scaled, band, data.dtype))
+
+
+def _block_maxima(values: torch.Tensor, block: Block) -> torch.Tensor:
+    values = values.abs()
+    for axis in (1, 0):
+        if block[axis] == WHOLE:
+            values = values.amax(axis, keepdim=True)
+        elif block[axis] > 1:
+            missing = -values.shape[axis] % block[axis]
+            values = pad(values, (0, missing) if axis else (0, 0, 0, missing))
+            values = values.unflatten(axis, (-1, block[axis])).amax(axis + 1)
+    return values
+
+
+def repack(request: RepackRequest, source: torch.Tensor, target: torch.Tensor) -> None:
+    source, target = request.source.view(source), request.target.view(target)
+    if target.shape != source.shape:
+        target.zero_()
+    if target.dtype == FNUZ_TWIN.get(source.dtype):
+        source = to_fnuz_twin(source)
+    target[: source.shape[0], : source.shape[1]] = source

@@ -1,0 +1,17 @@
+"""Scaled FP8 matrix multiplication on the fastest backend that is right for the device."""
+
+from fp8dispatch.errors import MismatchError, UnsupportedError
+from fp8dispatch.explanation import Explanation, explain
+from fp8dispatch.gemm import fp8_gemm
+from fp8dispatch.quantization import Quantized, dequantize, quantize
+
+__all__ = [
+    "Explanation",
+    "MismatchError",
+    "Quantized",
+    "UnsupportedError",
+    "dequantize",
+    "explain",
+    "fp8_gemm",
+    "quantize",
+]

@@ -1,0 +1,100 @@
+"""`fp8_gemm`. A warm call is a look-up, an allocation and a launch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
+from fp8dispatch.layout import signature
+from fp8dispatch.ops import gemm_through_torch
+from fp8dispatch.plan import cached_plan
+from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.quantization import Quantized
+from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
+
+OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
+ScaleLike = Tensor | float | None
+
+
+def fp8_gemm(
+    a: OperandLike,
+    b: OperandLike,
+    scale_a: ScaleLike = None,
+    scale_b: ScaleLike = None,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: ScaleLike = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    scaling: str | None = None,
+    fast_accum: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Compute ``(a * scale_a) @ (b * scale_b) + bias`` on the fastest backend that is right for it.
+
+    Args:
+        a: ``[..., K]``: FP8 data, the pair that `quantize` returns, or a bf16, fp16 or fp32 tensor,
+            which is quantized on the way in.
+        b: ``[K, N]``, likewise. A linear layer's weight is passed as ``w.t()``.
+        scale_a: For FP8 data, a float or a grid laid over `a`, such as ``[..., 1]`` for one scale
+            a row or ``[..., ceil(K/128)]`` for blocks along K.
+        scale_b: Likewise, such as ``[1, N]`` or ``[ceil(K/128), ceil(N/128)]``.
+        bias: ``[N]``, in any float dtype.
+        out_dtype: Defaults to `out`'s dtype, else to an unquantized `a`'s, else to bf16.
+        out_scale: For an FP8 output, which stores ``result / out_scale``, saturated.
+        out: Where to write the result. It may be strided.
+        accumulate: Add the result to `out`.
+        scaling: How an unquantized operand is quantized: "tensorwise", "rowwise", "blockwise" or
+            "groupwise". It defaults to blockwise where the other scale has blocks along K, else rowwise.
+        fast_accum: Permit the tensor cores' short accumulator, which loses accuracy as K grows.
+        backend: A backend's name, or "auto". It overrides ``FP8DISPATCH_BACKEND``.
+
+    Raises:
+        ValueError, TypeError: The call is malformed.
+        UnsupportedError: The forced backend cannot serve it.
+    """
+    paired = 0
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
+    options = out_dtype, accumulate, scaling, fast_accum, backend, paired
+    if not (is_compiling() or intercepted()):
+        try:
+            plan = cached_plan(
+                (
+                    signature(a),
+                    signature(b),
+                    signature(scale_a),
+                    signature(scale_b),
+                    signature(bias),
+                    signature(out),
+                    signature(out_scale),
+                ),
+                options,
+                torch.is_grad_enabled(),
+                raw_environ.get(RAW_BACKEND),
+                raw_environ.get(RAW_CHECK),
+            )
+        except (TypeError, RuntimeError):
+            # An unhashable option or a sparse tensor fails before the checks can name it.
+            check_arguments((a, b, scale_a, scale_b, bias, out, out_scale), options)
+            raise
+        if plan is not None:
+            return plan(a, b, scale_a, scale_b, bias, out, out_scale)
+    return gemm_through_torch((a, b, scale_a, scale_b, bias, out, out_scale), options)
+
+
+def unpair(a: Any, b: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any, Any, int]:
+    """Take apart operands that came as (data, scale), and note those that `quantize` made."""
+    paired = PAIRED_A * isinstance(a, Quantized) + PAIRED_B * isinstance(b, Quantized)
+    if isinstance(a, tuple):
+        if len(a) != 2 or scale_a is not None:
+            raise ValueError("a pair passed as a must be (data, scale), and takes no further scale_a")
+        a, scale_a = a
+    if isinstance(b, tuple):
+        if len(b) != 2 or scale_b is not None:
+            raise ValueError("a pair passed as b must be (data, scale), and takes no further scale_b")
+        b, scale_b = b
+    return a, b, scale_a, scale_b, paired

@@ -1,0 +1,95 @@
+"""`fp8_gemm` as torch operators, for compilers, tracers, dispatch modes and tensor subclasses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fp8dispatch.arguments import Call, check_arguments
+from fp8dispatch.errors import UnsupportedError
+from fp8dispatch.layout import PLAIN_TENSORS, Signature, signature
+from fp8dispatch.plan import cached_plan
+from fp8dispatch.private import raw_environ
+from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
+
+LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
+_INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
+_OPTIONS = "ScalarType? out_dtype, bool accumulate, str? scaling, bool fast_accum, str? backend, int paired"
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Register an operator for every device."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8dispatch::{name}", fake, lib=LIBRARY)
+
+
+def storage_signature(value: object) -> Signature:
+    """Inside an operator a subclass has had its say, and is plain storage."""
+    if isinstance(value, torch.Tensor) and type(value) not in PLAIN_TENSORS:
+        value = value.as_subclass(torch.Tensor)
+    return signature(value)
+
+
+def gemm_through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
+    """Call the operator. The arguments are those of `Call`, in its order."""
+    a, b, scale_a, scale_b, bias, out, out_scale = tensors
+    if not torch.compiler.is_dynamo_compiling():  # which checks by running the fake kernel
+        check_arguments(tensors, options)
+    for name, tensor in zip(Call._fields, tensors, strict=False):
+        if isinstance(tensor, torch.Tensor) and _carries_gradient(tensor):
+            raise UnsupportedError(
+                f"{name} needs a gradient, which fp8_gemm does not compute; "
+                f"call it under torch.no_grad() or pass {name}.detach()"
+            )
+    scale_a, scale_b, out_scale = (_as_tensor(scale, a) for scale in (scale_a, scale_b, out_scale))
+    if out is None:
+        return torch.ops.fp8dispatch.gemm(a, b, scale_a, scale_b, bias, out_scale, *options)
+    torch.ops.fp8dispatch.gemm_into(a, b, scale_a, scale_b, bias, out, out_scale, *options)
+    return out
+
+
+def _carries_gradient(tensor: torch.Tensor) -> bool:
+    return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(
+        tensor
+    ).tangent is not None
+
+
+def _as_tensor(scale: Any, like: torch.Tensor) -> Any:
+    if scale is None or isinstance(scale, torch.Tensor):
+        return scale
+    return torch.full((), scale, dtype=torch.float32, device=like.device)
+
+
+def _run(*arguments: Any) -> torch.Tensor:
+    tensors, options = arguments[:7], arguments[7:]
+    environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    plan = cached_plan(tuple(map(storage_signature, tensors)), options, False, *environment)
+    assert plan is not None
+    with torch.no_grad():
+        return plan(*tensors)
+
+
+def _fake(*arguments: Any) -> torch.Tensor:
+    checked = check_arguments(arguments[:7], arguments[7:])
+    return arguments[0].new_empty(checked.out_shape, dtype=checked.out_dtype)
+
+
+def _allocating(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda *arguments: kernel(*arguments[:5], None, *arguments[5:])
+
+
+def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
+    def without_result(*arguments: Any) -> None:
+        kernel(*arguments)
+
+    return without_result
+
+
+define(f"gemm({_INPUTS}, Tensor? out_scale, {_OPTIONS}) -> Tensor", _allocating(_run), _allocating(_fake))
+define(
+    f"gemm_into({_INPUTS}, Tensor(a!) out, Tensor? out_scale, {_OPTIONS}) -> ()",
+    _in_place(_run),
+    _in_place(_fake),
+)

@@ -1,0 +1,135 @@
+"""Plans: all that can be decided without the data, done once for each kind of call."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp8dispatch import registry, settings
+from fp8dispatch.arguments import Call, Checked, check_call
+from fp8dispatch.device import Device, probe
+from fp8dispatch.layout import Signature, Spec, allocator, from_signature
+from fp8dispatch.lowering import Lowered, lower
+from fp8dispatch.overlap import overlap_guard
+from fp8dispatch.private import current_gpu
+from fp8dispatch.request import Launch, QuantizeRequest
+from fp8dispatch.verify import verified
+
+PLANS_KEPT = 16384
+
+# (a, b, scale_a, scale_b, bias, out, out_scale) -> the result
+Plan = Callable[..., torch.Tensor]
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def cached_plan(
+    signatures: tuple[Signature, ...], options: tuple[Any, ...], grad_enabled: bool, *environment: object
+) -> Plan | None:
+    """The plan for a call, or None for one that must go through torch's dispatcher.
+
+    `environment` holds the raw values of the variables in `settings`, only to be part of the key.
+    """
+    call = Call._make((*map(from_signature, signatures), *options))
+    if needs_dispatcher(signatures) or (
+        grad_enabled and any(x.requires_grad for x in call.tensors().values())
+    ):
+        return None
+    checked = check_call(call)
+    device = probe(checked.a.device)
+    lowered = lower(call, checked, device)
+    with current(device):
+        route, launch = registry.build(lowered.gemm, device, settings.forced_backend(call.backend))
+        if settings.checking():
+            launch = verified(launch, route, lowered.gemm, device)
+        return assemble(call, checked, lowered, launch, device)
+
+
+def needs_dispatcher(signatures: tuple[Signature, ...]) -> bool:
+    """Whether any argument is a tensor subclass or a meta tensor."""
+    return any(
+        x.device.type == "meta" if isinstance(x, Spec) else issubclass(x, torch.Tensor)
+        for x in map(from_signature, signatures)
+    )
+
+
+def current(device: Device) -> contextlib.AbstractContextManager[object]:
+    """Make a GPU the current one."""
+    on_gpu = device.handle is not None and device.handle.type == "cuda"
+    return torch.cuda.device(device.handle) if on_gpu else contextlib.nullcontext()
+
+
+def assemble(call: Call, checked: Checked, lowered: Lowered, launch: Launch, device: Device) -> Plan:
+    """Put around a GEMM's launch what the call needs before and after it."""
+    handle = checked.a.device
+    if lowered.quantize_a or lowered.quantize_b:
+        launch = _quantizing(launch, lowered, device)
+    if lowered.on_host or lowered.gathered:
+        launch = _gathering(launch, lowered)
+    gpu = handle.index if handle.type == "cuda" else None
+    new_out = allocator(checked.out_shape, checked.out_dtype, handle)
+    guard = overlap_guard(call, call.out) if isinstance(call.out, Spec) else None
+
+    def plan(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> torch.Tensor:
+        if gpu is not None and current_gpu() != gpu:
+            with current(device):
+                return plan(a, b, scale_a, scale_b, bias, out, out_scale)
+        if guard is None:
+            out = new_out()
+        else:
+            guard(a, b, scale_a, scale_b, bias, out, out_scale)
+            torch.autograd.graph.increment_version(out)
+        launch(a, b, scale_a, scale_b, bias, out, out_scale)
+        return out
+
+    return plan
+
+
+def quantizer(request: QuantizeRequest, device: Device) -> Callable[[torch.Tensor], tuple[Any, Any]]:
+    """A function from a tensor to its fresh FP8 data and scales."""
+    assert device.handle is not None
+    new_data, new_scale = request.data.allocator(device.handle), request.scale.allocator(device.handle)
+    if request.source.nbytes == 0:
+        return lambda source: (new_data(), new_scale().fill_(1))
+    _, launch = registry.build(request, device)
+
+    def quantize(source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        data, scale = new_data(), new_scale()
+        launch(source, data, scale)
+        return data, scale
+
+    return quantize
+
+
+def _quantizing(launch: Launch, lowered: Lowered, device: Device) -> Launch:
+    quantize_a = lowered.quantize_a and quantizer(lowered.quantize_a, device)
+    quantize_b = lowered.quantize_b and quantizer(lowered.quantize_b, device)
+
+    def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
+        if quantize_a:
+            a, scale_a = quantize_a(a)
+        if quantize_b:
+            b, scale_b = quantize_b(b)
+        launch(a, b, scale_a, scale_b, bias, out, out_scale)
+
+    return quantizing
+
+
+def _gathering(launch: Launch, lowered: Lowered) -> Launch:
+    on_host, gathered = (
+        [Call._fields.index(x) for x in names] for names in (lowered.on_host, lowered.gathered)
+    )
+    out = Call._fields.index("out")
+
+    def gathering(*given: Any) -> None:
+        arguments = list(given)
+        for index in on_host:
+            arguments[index] = given[index].float().item()
+        for index in gathered:
+            arguments[index] = given[index].contiguous()
+        launch(*arguments)
+        if out in gathered:
+            given[out].copy_(arguments[out])
+
+    return gathering

@@ -1,0 +1,34 @@
+"""Every private name of torch and of Python that the library uses.
+
+Each replaces a public call that would cost a warm `fp8_gemm` a microsecond or more.
+"""
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch.autograd import forward_ad
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_tracer = torch._C._get_tracing_state
+_func_transform = torch._C._functorch.peek_interpreter_stack
+
+# Index of the current GPU, and the raw handle of a GPU's current stream. CPU builds have neither.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+# (shape, strides, dtype) -> a tensor on the current GPU, without a trip through the dispatcher.
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
+    torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+)
+
+# The process's variables in the platform's encoding: `os.environ.get` raises and catches on a miss.
+raw_environ: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
+raw_environ_key: Callable[[str], object] = os.environ.encodekey
+
+
+def intercepted() -> bool:
+    """Whether a dispatch mode, a tracer or a transform must see each operator that runs."""
+    return bool(_dispatch_modes() or _func_transform() or _jit_tracer() or forward_ad._current_level >= 0)

@@ -1,0 +1,211 @@
+"""`quantize` and `dequantize`."""
+
+import functools
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8dispatch import registry
+from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
+from fp8dispatch.device import probe
+from fp8dispatch.formats import FP8, WIDE, names
+from fp8dispatch.grid import BLOCK_SIZES, WHOLE, Block, counts_that_fit, grid_shape, read_axis, scale_in_place
+from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, Spec, allocator, describe, from_signature
+from fp8dispatch.lowering import as_matrix
+from fp8dispatch.ops import define, storage_signature
+from fp8dispatch.plan import PLANS_KEPT, current
+from fp8dispatch.private import intercepted
+from fp8dispatch.request import QuantizeRequest
+
+GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
+SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
+
+
+class Quantized(NamedTuple):
+    """FP8 data and the fp32 grid of scales that multiplies it. It is an operand of `fp8_gemm`."""
+
+    data: Tensor
+    scale: Tensor
+
+    def t(self) -> "Quantized":
+        """Transpose both."""
+        return Quantized(self.data.t(), self.scale.t())
+
+
+def quantize(
+    x: Tensor,
+    granularity: str | tuple[int, int],
+    *,
+    dtype: torch.dtype | None = None,
+    scale: Tensor | float | None = None,
+    amax_limit: float | None = None,
+    power_of_two: bool = False,
+) -> Quantized:
+    """Round `x` to FP8, with one scale for each part that `granularity` names.
+
+    Like a cast to an integer type, this ends the autograd graph: the result needs no gradient.
+
+    Args:
+        x: A bf16, fp16 or fp32 tensor. Its leading axes count as rows.
+        granularity: "tensor", "row", "column", or a block such as (1, 128), (128, 1) or (128, 128).
+        dtype: An FP8 format. It defaults to the device's own e4m3.
+        scale: A static scale, one value or the whole grid, in place of ``amax / largest finite value``.
+        amax_limit: Caps the maximum from which a scale is formed. Larger values saturate.
+        power_of_two: Round each scale up to a power of two before the data is divided.
+    """
+    tensor_argument("x", describe(x), WIDE)
+    if x.dim() == 0:
+        raise ValueError("x must have at least one axis")
+    block = _read_granularity(granularity)
+    if dtype is not None and dtype not in FP8:
+        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*FP8)}")
+    if amax_limit is not None:
+        if scale is not None:
+            raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
+        amax_limit = _positive("amax_limit", amax_limit)
+    static = None if scale is None else _static_grid(scale, x, block)
+
+    # A transposed matrix stays transposed, so that `quantize(w.t(), ...)` is a `b` that needs no copy.
+    transposed = x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1
+    if transposed:
+        x, block, static = x.t(), (block[1], block[0]), None if static is None else static.t()
+    direct = type(x) in PLAIN_TENSORS and not (torch.compiler.is_compiling() or intercepted() or x.is_meta)
+    run = _run if direct else torch.ops.fp8dispatch.quantize
+    x = x.detach() if x.requires_grad else x
+    result = Quantized(*run(x, static, block[0], block[1], dtype, amax_limit, bool(power_of_two)))
+    return result.t() if transposed else result
+
+
+def dequantize(data: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """``data * scale`` in fp32, rounded once to `dtype`. The scale is a grid laid over the data."""
+    tensor_argument("data", describe(data), FP8)
+    if dtype not in (*WIDE, torch.float64):
+        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*WIDE, torch.float64)}")
+    shape = scale_shape("scale", describe(scale))
+    values = data.to(torch.promote_types(dtype, torch.float32))
+    if not isinstance(scale, Tensor):
+        return (values * scale).to(dtype)
+    if is_single(shape):
+        return (values * scale.to(values.dtype).reshape(())).to(dtype)
+    if scale.device != data.device:
+        raise ValueError(f"scale is on {scale.device} but data is on {data.device}; move them to one device")
+    rows, columns = math.prod(data.shape[:-1]), data.shape[-1]
+    grid = _grid_over(shape, tuple(data.shape))
+    block_rows, block_columns = read_axis(grid[0], rows), read_axis(grid[1], columns)
+    if block_rows is None or block_columns is None:
+        raise ValueError(
+            f"scale is {list(shape)}, which is no grid over data of {list(data.shape)}. Along the rows it "
+            f"may have {counts_that_fit(rows, True)}, and along the columns {counts_that_fit(columns, True)}"
+        )
+    scales = scale.to(values.dtype).reshape(grid)
+    values = scale_in_place(values.reshape(rows, columns), scales, (block_rows, block_columns))
+    return values.reshape(data.shape).to(dtype)
+
+
+def _grid_over(shape: tuple[int, ...], data_shape: tuple[int, ...]) -> tuple[int, int]:
+    """A scale's shape as [rows, columns]."""
+    if len(shape) == 2 or shape[:-1] == data_shape[:-1] or (len(shape) > 2 and is_single(shape[:-1])):
+        return math.prod(shape[:-1]), shape[-1]
+    per_row, per_column = shape == (math.prod(data_shape[:-1]),), shape == data_shape[-1:]
+    if per_row == per_column:
+        raise ValueError(
+            f"scale is {list(shape)}, which does not say how it lies over data of {list(data_shape)}; "
+            f"one scale for each row is {[*data_shape[:-1], 1]}, and for each column {[1, data_shape[-1]]}"
+        )
+    return (shape[0], 1) if per_row else (1, shape[0])
+
+
+def _read_granularity(granularity: object) -> Block:
+    if isinstance(granularity, str):
+        if granularity in GRANULARITIES:
+            return GRANULARITIES[granularity]
+    elif isinstance(granularity, tuple | list) and len(granularity) == 2:
+        rows, columns = granularity
+        if rows in (1, *BLOCK_SIZES) and columns in (1, *BLOCK_SIZES) and rows * columns > 1:
+            return int(rows), int(columns)
+    raise ValueError(
+        f"unknown granularity {granularity!r}; choose 'tensor', 'row', 'column', or a block such as (1, 128) "
+        "or (128, 128), whose sides are 1, 32, 64 or 128"
+    )
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    if not float(value) >= SMALLEST_SCALE:
+        raise ValueError(f"{name} must be positive, and normal in fp32, not {value}")
+    return float(value)
+
+
+def _scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    rows, columns = grid_shape((math.prod(shape[:-1]), shape[-1]), block)
+    return (*shape[:-1], columns) if block[0] == 1 else (rows, columns)
+
+
+def _static_grid(scale: Tensor | float, x: Tensor, block: Block) -> Tensor:
+    wanted = _scale_shape(tuple(x.shape), block)
+    if not isinstance(scale, Tensor):
+        return torch.full(wanted, _positive("scale", scale), dtype=torch.float32, device=x.device)
+    shape = scale_shape("scale", describe(scale))
+    if is_single(shape):
+        return scale.detach().to(x.device).reshape(()).expand(wanted)
+    if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or (
+        len(shape) == len(wanted) and shape != wanted
+    ):
+        raise ValueError(f"scale must have one element or be the grid {list(wanted)}, not {list(shape)}")
+    if scale.device != x.device:
+        raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
+    return scale.detach().reshape(wanted)
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def _plan(
+    source: Signature, static: bool, block: Block, dtype: torch.dtype | None, *options: Any
+) -> Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]:
+    spec = from_signature(source)
+    assert isinstance(spec, Spec)
+    device, matrix = probe(spec.device), as_matrix(spec).tidy()
+    data = Layout.packed(dtype or device.e4m3, *matrix.shape)
+    grid = Layout.packed(torch.float32, *grid_shape(matrix.shape, block))
+    new_data = allocator(spec.shape, data.dtype, spec.device)
+    new_scale = allocator(_scale_shape(spec.shape, block), torch.float32, spec.device)
+    gathered, launch = Layout.flatten(spec) is None, None
+    if matrix.nbytes:
+        with current(device):
+            _, launch = registry.build(QuantizeRequest(matrix, data, grid, block, static, *options), device)
+
+    def run(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+        with current(device):
+            data, scale = new_data(), new_scale()
+            if given is not None:
+                scale.copy_(given)
+            elif launch is None:
+                scale.fill_(SMALLEST_SCALE)
+            if launch is not None:
+                launch(x.contiguous() if gathered else x, data, scale)
+        return data, scale
+
+    return run
+
+
+def _run(x: Tensor, static: Tensor | None, rows: int, columns: int, *options: Any) -> tuple[Tensor, Tensor]:
+    return _plan(storage_signature(x), static is not None, (rows, columns), *options)(x, static)
+
+
+def _fake(
+    x: Tensor, static: Tensor | None, rows: int, columns: int, dtype: torch.dtype | None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    data = x.new_empty(x.shape, dtype=dtype or probe(x.device).e4m3)
+    return data, x.new_empty(_scale_shape(tuple(x.shape), (rows, columns)), dtype=torch.float32)
+
+
+define(
+    "quantize(Tensor x, Tensor? static, int block_rows, int block_columns, ScalarType? dtype, "
+    "float? amax_limit, bool power_of_two) -> (Tensor, Tensor)",
+    _run,
+    _fake,
+)

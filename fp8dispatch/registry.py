@@ -1,0 +1,148 @@
+"""Asks every backend about a request, ranks the answers, and builds the best."""
+
+import functools
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Missing, Offer
+from fp8dispatch.device import Device
+from fp8dispatch.epilogue import finish
+from fp8dispatch.errors import UnsupportedError
+from fp8dispatch.request import GemmRequest, Launch, QuantizeRequest, RepackRequest, Request
+from fp8dispatch.staging import Staging, stage
+
+# A graph replay pays no host time, and an eager loop pays what the device does not hide. One plan serves
+# both, so that they give the same bits; this is the weight of the eager case.
+EXPOSED_HOST_WEIGHT = 0.25
+
+_warned: set[tuple[str, Device]] = set()
+
+
+@functools.cache
+def backends() -> dict[str, Backend]:
+    """The installed backends by name, in order of preference."""
+    found = {point.name.lower(): point.load()() for point in entry_points(group="fp8dispatch.backends")}
+    if not found:
+        raise UnsupportedError("no backend is registered: install fp8dispatch with pip, or with pip -e")
+    return dict(sorted(found.items(), key=lambda item: (item[1].preference, item[0])))
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and name not in backends():
+        raise ValueError(f"unknown backend {name!r}; choose from auto, {', '.join(sorted(backends()))}")
+
+
+def reference_backend() -> str:
+    return next(name for name, backend in backends().items() if backend.is_reference)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """One offer of one backend, with the staging that leads to it."""
+
+    backend: str
+    offer: Offer
+    staging: Staging | None
+    device_us: float
+    host_us: float
+
+    @property
+    def cost(self) -> float:
+        return self.device_us + EXPOSED_HOST_WEIGHT * max(self.host_us - self.device_us, 0)
+
+    def build(self, device: Device) -> Launch:
+        assert device.handle is not None
+        launch = self.offer.build()
+        if self.staging is None:
+            return launch
+        return self.staging.wrap(launch, device.handle, lambda repack: build(repack, device)[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What one backend said: its fastest route, or why it has none."""
+
+    backend: str
+    route: Route | None = None
+    refusal: str = ""
+    missing: Missing | None = None
+
+
+def routes(name: str, request: Request, device: Device) -> list[Route]:
+    """Every way in which a backend can serve a request. Raises UnsupportedError if it has none."""
+    backend = backends()[name]
+    staging = None
+    offers: Iterable[Offer]
+    if isinstance(request, QuantizeRequest):
+        offers = backend.quantize(request, device)
+    elif isinstance(request, RepackRequest):
+        offers = backend.repack(request, device)
+    elif 0 in (request.m, request.n, request.k):
+        backend.needs(request, device)
+        offers = [
+            Offer("no products to sum", 0, TORCH_OP_HOST_US, lambda: functools.partial(_bias_only, request))
+        ]
+    else:
+        staging = stage(request, backend.needs(request, device))
+        offers = backend.gemm(staging.inner, device)
+    device_us, host_us = staging.time_us(device) if staging else (0.0, 0.0)
+    found = [
+        Route(name, offer, staging, offer.device_us + device_us, offer.host_us + host_us) for offer in offers
+    ]
+    if not found:
+        raise UnsupportedError("none of its kernels fits")
+    return found
+
+
+def rank(request: Request, device: Device, only: str | None = None) -> list[Verdict]:
+    """The verdicts of all backends, or of `only` that one, the best first and refusals last."""
+    check_name(only)
+    verdicts = []
+    for name in backends() if only is None else [only]:
+        try:
+            route = min(routes(name, request, device), key=lambda route: route.cost)
+        except UnsupportedError as refusal:
+            verdicts.append(Verdict(name, refusal=str(refusal)))
+        else:
+            missing = None if device.handle is None else backends()[name].missing(device)
+            verdicts.append(Verdict(name, route, missing=missing))
+
+    # The sort is stable, so where times are not to be trusted the order of preference stands.
+    def order(verdict: Verdict) -> tuple[bool, float]:
+        return verdict.route is None, verdict.route.cost if verdict.route and device.timed else 0.0
+
+    return sorted(verdicts, key=order)
+
+
+def build(request: Request, device: Device, forced: str | None = None) -> tuple[Route, Launch]:
+    """Build the best route. Only the automatic choice goes on past a backend that does not work."""
+    problems = []
+    for verdict in rank(request, device, forced):
+        problem, cause = verdict.refusal or str(verdict.missing), None
+        if verdict.route is not None and verdict.missing is None:
+            try:
+                return verdict.route, verdict.route.build(device)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers and drivers raise types of their own
+                problem, cause = f"it failed to build (to see why: fp8dispatch info): {error}", error
+        problems.append(f"backend {verdict.backend!r} cannot serve this call on {device}: {problem}")
+        if forced is not None:
+            raise UnsupportedError(problems[0]) from cause
+        if verdict.route is not None and (verdict.backend, device) not in _warned:
+            _warned.add((verdict.backend, device))
+            warnings.warn(f"fp8dispatch is using a slower backend, since {problems[-1]}", stacklevel=2)
+    raise UnsupportedError("\n".join(problems))
+
+
+def _bias_only(request: GemmRequest, *arguments: Any) -> None:
+    bias, out, out_scale = arguments[-3:]
+    zeros = out.new_zeros(request.out.shape, dtype=torch.float32)
+    finish(
+        zeros, request.bias and request.bias.view(bias), request.out.view(out), out_scale, request.accumulate
+    )
