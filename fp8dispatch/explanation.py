@@ -107,7 +107,7 @@ def explain(
     of it with all its packages installed, and the tensors may be anywhere, the meta device included.
     """
     a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
-    tensors = map(_locate, (a, b, scale_a, scale_b, bias, out, out_scale))
+    tensors = map(locate, (a, b, scale_a, scale_b, bias, out, out_scale))
     call = Call._make((*tensors, out_dtype, accumulate, scaling, fast_accum, backend, paired))
     checked = check_call(call)
     if isinstance(call.out, Spec):
@@ -118,7 +118,7 @@ def explain(
     return Explanation(device, lowered, tuple(registry.rank(lowered.gemm, device)), forced)
 
 
-def _locate(value: Any) -> Argument:
+def locate(value: Any) -> Argument:
     """Describe an argument with its alignment. A tensor without memory counts as freshly allocated."""
     spec = describe(value)
     if not isinstance(spec, Spec):

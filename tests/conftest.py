@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fp8dispatch import plan, registry
+from fp8dispatch.settings import BACKEND, CHECK
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    """The developer's own variables do not steer the tests."""
+    monkeypatch.delenv(BACKEND, raising=False)
+    monkeypatch.delenv(CHECK, raising=False)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """A function that registers a backend under a name for the length of one test."""
+
+    def register(name, backend):
+        planted = {name: backend, **registry.backends()}
+        monkeypatch.setattr(registry, "backends", lambda: planted)
+        plan.cached_plan.cache_clear()
+
+    monkeypatch.setattr(registry, "_warned", set())
+    yield register
+    plan.cached_plan.cache_clear()

@@ -1,0 +1,108 @@
+"""Conformance of every kernel and schedule that a backend offers here, not only those that get chosen.
+
+A test is one tile in one kind of main loop, so it compiles about one kernel. Operand formats and
+output dtypes are spread over the tiles; options that are set at launch are combined pairwise on each.
+"""
+
+import functools
+import itertools
+import math
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+
+from fp8dispatch import UnsupportedError, registry
+from fp8dispatch.device import probe
+from tests.support import (
+    BACKENDS,
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    Case,
+    Problem,
+    routes_of,
+    run_every_route,
+)
+
+# More tiles of 128 x 256 than the device has processors, so that a persistent kernel loops.
+MANY = 128 * math.ceil(math.sqrt(2.1 * probe(DEVICE).processors))
+SHAPES = [
+    (1, 520, 2200),
+    (13, 331, 2192),
+    (27, 424, 1424),
+    (50, 424, 1100),
+    (203, 421, 1424),
+    (MANY + 52, MANY + 8, 400),
+]
+
+# (scaling, another that the same main loop may serve, fast_accum)
+MAIN_LOOPS = [
+    ("rowwise", "tensorwise", False),
+    ("rowwise", "tensorwise", True),
+    ("blockwise", "blockwise", False),
+    ("groupwise", "groupwise", False),
+]
+TYPES = [
+    ((E4M3, E4M3), BF16),
+    ((E5M2, E4M3), FP32),
+    ((E4M3, E4M3), FP16),
+    ((E4M3, E5M2), BF16),
+    ((E4M3, E4M3), E4M3),
+    ((E5M2, E5M2), FP32),
+]
+# (bias, accumulate, an out that is not aligned, the other scaling or transposed scales): all pairs occur.
+OPTIONS = [(0, 0, 0, 0), (0, 1, 1, 1), (1, 0, 1, 1), (1, 1, 0, 1), (1, 1, 1, 0)]
+TYPE_NAME = re.compile(r"(torch\.)?((float8_)?e\dm\d(fn)?(uz)?|b?float\d+|[bf][fp]\d\d)")
+
+
+@functools.cache
+def tile_of(kernel):
+    return " ".join(TYPE_NAME.sub("", str(kernel)).split())
+
+
+def cases(main_loop, types):
+    (*scalings, fast_accum), (formats, out_dtype) = main_loop, types
+    for shape, (bias, accumulate, unaligned, other) in itertools.product(SHAPES, OPTIONS):
+        yield replace(
+            Case(*shape, scalings[other], formats, out_dtype, fast_accum=fast_accum, a="padded", b="padded"),
+            bias=BF16 if bias else None,
+            accumulate=bool(accumulate) and out_dtype != E4M3,
+            vectors="transposed" if other else "packed",
+            out="odd_pitch" if unaligned else "padded",
+        )
+
+
+def tiles(backend, main_loop):
+    """For each tile, and each choice of types that has it, the cases for which it is offered."""
+    found = defaultdict(lambda: defaultdict(list))
+    for types in TYPES:
+        for case in cases(main_loop, types):
+            try:
+                routes = routes_of(backend, case)
+            except UnsupportedError:
+                continue
+            for tile in {tile_of(route.offer.kernel) for route in routes}:
+                found[tile][types].append(case)
+    return sorted(found.items())
+
+
+def every_tile():
+    turn = itertools.count()
+    for backend, main_loop in itertools.product(BACKENDS, MAIN_LOOPS):
+        if registry.backends()[backend].missing(probe(DEVICE)) is None:
+            for tile, by_types in tiles(backend, main_loop):
+                chosen = list(by_types.values())[next(turn) % len(by_types)]
+                name = f"{backend}-{main_loop[0]}{'-fast' * main_loop[2]}-{tile}"
+                yield pytest.param(backend, tile, chosen, id=name)
+
+
+@pytest.mark.every_offer
+@pytest.mark.parametrize(("backend", "tile", "offered_for"), list(every_tile()))
+def test_every_schedule_of_a_tile(backend, tile, offered_for):
+    for case in offered_for:
+        assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
