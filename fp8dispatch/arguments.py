@@ -123,6 +123,11 @@ def _read_blocks(call: Call, a: Spec, b: Spec) -> tuple[Block, Block]:
                     f"its .t(). Pass it as {_as_given(name, grid[::-1])}, or pass scaling='blockwise' if it "
                     "does hold blocks along K"
                 )
+        if k_a and shape_a == tuple(a.shape[:-1]) and len(a.shape) > 2 and not call.paired & PAIRED_A:
+            raise ValueError(
+                f"scale_a is {list(a.shape[:-1])}, which looks like a rowwise scale without keepdim. "
+                f"Pass it as {[*a.shape[:-1], 1]}, or pass scaling='blockwise' if it does hold blocks along K"
+            )
     wanted_a, wanted_b = SCALINGS[call.scaling or ("blockwise" if k_a or k_b else "rowwise")]
     return block_a or wanted_a, block_b or wanted_b
 
@@ -180,7 +185,8 @@ def _read_grid(name: str, grid: tuple[int, int], rows: int, k: int) -> Block:
     raise ValueError(
         f"scale_{name} is {_as_given(name, grid)}, which is no grid over {name} of "
         f"{_as_given(name, (rows, k))}. Along {'M' if name == 'a' else 'N'} it may have "
-        f"{counts_that_fit(rows, per_element=True)}, and along K {counts_that_fit(k, per_element=False)}.{hint}"
+        f"{counts_that_fit(rows, per_element=True)}, and along K "
+        f"{counts_that_fit(k, per_element=False)}.{hint}"
     )
 
 

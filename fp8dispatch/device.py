@@ -61,15 +61,19 @@ TARGETS = {
     device.arch: device
     for device in (
         Device("cpu", "cpu", "cpu", 1, 0, 5e4),
+        Device("nvidia", "sm75", "T4", 40, 64 * KIB, 0.32e6, _CUDA),
         Device("nvidia", "sm80", "A100", 108, 163 * KIB, 2.04e6, _CUDA),
         Device("nvidia", "sm86", "A10", 72, 99 * KIB, 0.6e6, _CUDA),
         Device("nvidia", "sm89", "L40S", 142, 99 * KIB, 0.86e6, _CUDA),
         Device("nvidia", "sm90", "H100 SXM", 132, 227 * KIB, 3.35e6, _CUDA),
         Device("nvidia", "sm100", "B200", 148, 227 * KIB, 8e6, _CUDA),
         Device("nvidia", "sm120", "RTX 5090", 170, 99 * KIB, 1.79e6, _CUDA),
+        Device("nvidia", "sm121", "GB10", 48, 99 * KIB, 0.27e6, _CUDA),
         Device("amd", "gfx90a", "MI210", 104, 64 * KIB, 1.6e6, _ROCM),
         Device("amd", "gfx942", "MI300X", 304, 64 * KIB, 5.3e6, _ROCM),
         Device("amd", "gfx950", "MI355X", 256, 160 * KIB, 8e6, _ROCM),
+        Device("amd", "gfx1100", "RX 7900 XTX", 96, 64 * KIB, 0.96e6, _ROCM),
+        Device("amd", "gfx1201", "RX 9070 XT", 64, 64 * KIB, 0.64e6, _ROCM),
     )
 }
 
@@ -79,6 +83,8 @@ def described(target: str) -> Device:
     if not isinstance(target, str):
         raise TypeError(f"target must be a name such as 'sm90', not {type(target).__name__}")
     name = target.strip().lower().partition(":")[0].replace("_", "")
+    if name.startswith("sm"):
+        name = name.removesuffix("a")  # as compilers spell it
     if name not in TARGETS:
         raise ValueError(f"unknown target {target!r}; choose from {', '.join(TARGETS)}")
     return TARGETS[name]
@@ -98,6 +104,7 @@ def probe(handle: torch.device) -> Device:
         vendor, arch, toolkit = "nvidia", f"sm{gpu.major}{gpu.minor}", str(torch.version.cuda)
         shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
     bandwidth = 2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8  # kHz, double data rate
+    bandwidth = bandwidth or TARGETS["cpu"].bandwidth  # a GPU that shares the host's memory may report none
     release = Version(".".join(toolkit.split(".")[:2]))
     return Device(
         vendor, arch, gpu.name, gpu.multi_processor_count, shared_memory, bandwidth, release, handle

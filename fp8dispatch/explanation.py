@@ -11,6 +11,7 @@ from fp8dispatch.arguments import Call, check_call
 from fp8dispatch.device import Device, described, probe
 from fp8dispatch.formats import names
 from fp8dispatch.gemm import OperandLike, ScaleLike, unpair
+from fp8dispatch.grid import SCALINGS, grid_shape
 from fp8dispatch.layout import ALIGNED, PLAIN_TENSORS, Argument, Spec, describe
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
@@ -44,6 +45,18 @@ class Explanation:
         return [f"copies {name}, whose leading axes are no matrix" for name in self.lowered.gathered] + [
             f"quantizes {name} from {names(job.source.dtype)}" for name, job in jobs.items() if job
         ]
+
+    @property
+    def scaling(self) -> str:
+        """The scaling's name, also where a short axis holds a single block."""
+        sides = self.lowered.gemm.a, self.lowered.gemm.b
+        for name, blocks in SCALINGS.items():
+            pairs = zip(sides, blocks, strict=True)
+            if all(
+                grid_shape(x.data.shape, x.block) == grid_shape(x.data.shape, block) for x, block in pairs
+            ):
+                return name
+        return self.lowered.gemm.scaling
 
     def rows(self) -> list[dict[str, Any]]:
         """The table, one dictionary for each backend."""
@@ -79,7 +92,7 @@ class Explanation:
         gemm = self.lowered.gemm
         title = (
             f"(M, N, K) = {gemm.m, gemm.n, gemm.k}, {names(gemm.a.data.dtype)} by {names(gemm.b.data.dtype)} "
-            f"to {names(gemm.out.dtype)}, {gemm.scaling}, on {self.device}"
+            f"to {names(gemm.out.dtype)}, {self.scaling}, on {self.device}"
         )
         first = [f"First it {' and '.join(self.preparation)}."] if self.preparation else []
         return "\n".join([title, *first, tabulate(self.rows(), headers="keys")])
@@ -99,12 +112,13 @@ def explain(
     scaling: str | None = None,
     fast_accum: bool = False,
     backend: str | None = None,
-    target: str | None = None,
+    target: str | torch.device | None = None,
 ) -> Explanation:
     """Say what `fp8_gemm` would do with these arguments, without compiling or launching anything.
 
     `target` names an architecture, such as "sm90" or "gfx942". The answer is then for a typical device
     of it with all its packages installed, and the tensors may be anywhere, the meta device included.
+    A `torch.device` as the target stands for that device of this machine.
     """
     a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
     tensors = map(locate, (a, b, scale_a, scale_b, bias, out, out_scale))
@@ -112,7 +126,8 @@ def explain(
     checked = check_call(call)
     if isinstance(call.out, Spec):
         overlap_guard(call, call.out)
-    device = probe(checked.a.device) if target is None else described(target)
+    target = checked.a.device if target is None else target
+    device = probe(target) if isinstance(target, torch.device) else described(target)
     lowered, forced = lower(call, checked, device), settings.forced_backend(backend)
     registry.check_name(forced)
     return Explanation(device, lowered, tuple(registry.rank(lowered.gemm, device)), forced)

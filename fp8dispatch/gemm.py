@@ -79,7 +79,10 @@ def fp8_gemm(
             )
         except (TypeError, RuntimeError):
             # An unhashable option or a sparse tensor fails before the checks can name it.
-            check_arguments((a, b, scale_a, scale_b, bias, out, out_scale), options)
+            try:
+                check_arguments((a, b, scale_a, scale_b, bias, out, out_scale), options)
+            except (TypeError, ValueError) as malformed:
+                raise malformed from None
             raise
         if plan is not None:
             return plan(a, b, scale_a, scale_b, bias, out, out_scale)

@@ -58,7 +58,8 @@ def scale_in_place(values: torch.Tensor, grid: torch.Tensor, block: Block) -> to
     if values.numel() == 0:
         return values
     rows, columns = values.shape
-    grid = spread(grid, block, (1, block[1]), (rows, grid.shape[1]))
+    if block[0] not in (WHOLE, 1):
+        grid = spread(grid, block, (1, block[1]), (rows, grid.shape[1]))
     if block[1] in (WHOLE, 1):
         return values.mul_(grid)
     full, edge = columns // block[1], columns // block[1] * block[1]

@@ -124,5 +124,6 @@ def allocator(
     if strides is None:
         strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
     if device.type == "cuda":
-        return functools.partial(empty_on_current_gpu, shape, strides, dtype)
+        # It takes bare tuples only, and a torch.Size is none.
+        return functools.partial(empty_on_current_gpu, tuple(shape), tuple(strides), dtype)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

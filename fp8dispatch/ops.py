@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fp8dispatch import registry
 from fp8dispatch.arguments import Call, check_arguments
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.layout import PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import cached_plan
 from fp8dispatch.private import raw_environ
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
+from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
 LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
 _INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
@@ -73,6 +74,7 @@ def _run(*arguments: Any) -> torch.Tensor:
 
 def _fake(*arguments: Any) -> torch.Tensor:
     checked = check_arguments(arguments[:7], arguments[7:])
+    registry.check_name(forced_backend(arguments[Call._fields.index("backend")]))
     return arguments[0].new_empty(checked.out_shape, dtype=checked.out_dtype)
 
 

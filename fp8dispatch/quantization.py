@@ -23,6 +23,7 @@ from fp8dispatch.request import QuantizeRequest
 
 GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
+LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 class Quantized(NamedTuple):
@@ -34,6 +35,9 @@ class Quantized(NamedTuple):
     def t(self) -> "Quantized":
         """Transpose both."""
         return Quantized(self.data.t(), self.scale.t())
+
+
+torch.serialization.add_safe_globals([Quantized])  # so that `torch.load` reads a saved pair
 
 
 def quantize(
@@ -66,7 +70,7 @@ def quantize(
     if amax_limit is not None:
         if scale is not None:
             raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
-        amax_limit = _positive("amax_limit", amax_limit)
+        amax_limit = None if amax_limit == math.inf else _positive("amax_limit", amax_limit)
     static = None if scale is None else _static_grid(scale, x, block)
 
     # A transposed matrix stays transposed, so that `quantize(w.t(), ...)` is a `b` that needs no copy.
@@ -136,7 +140,7 @@ def _read_granularity(granularity: object) -> Block:
 def _positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, float | int | Real):
         raise TypeError(f"{name} must be a float, not {type(value).__name__}")
-    if not float(value) >= SMALLEST_SCALE:
+    if not SMALLEST_SCALE <= float(value) <= LARGEST_SCALE:
         raise ValueError(f"{name} must be positive, and normal in fp32, not {value}")
     return float(value)
 
@@ -151,14 +155,14 @@ def _static_grid(scale: Tensor | float, x: Tensor, block: Block) -> Tensor:
     if not isinstance(scale, Tensor):
         return torch.full(wanted, _positive("scale", scale), dtype=torch.float32, device=x.device)
     shape = scale_shape("scale", describe(scale))
+    if scale.device != x.device and not (is_single(shape) and scale.device.type == "cpu"):
+        raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
     if is_single(shape):
-        return scale.detach().to(x.device).reshape(()).expand(wanted)
+        return scale.detach().reshape(()).expand(wanted)
     if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or (
         len(shape) == len(wanted) and shape != wanted
     ):
         raise ValueError(f"scale must have one element or be the grid {list(wanted)}, not {list(shape)}")
-    if scale.device != x.device:
-        raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
     return scale.detach().reshape(wanted)
 
 
@@ -181,8 +185,10 @@ def _plan(
     def run(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
         with current(device):
             data, scale = new_data(), new_scale()
-            if given is not None:
+            if given is not None and given.device == scale.device:
                 scale.copy_(given)
+            elif given is not None and given.numel():  # one value on the host; a copy would synchronise
+                scale.fill_(given[(0,) * given.dim()].float().item())
             elif launch is None:
                 scale.fill_(SMALLEST_SCALE)
             if launch is not None:

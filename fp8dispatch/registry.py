@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
@@ -21,6 +21,8 @@ from fp8dispatch.staging import Staging, stage
 EXPOSED_HOST_WEIGHT = 0.25
 
 _warned: set[tuple[str, Device]] = set()
+# By backend, kernel and device. Every new shape would otherwise wait for the same build to fail again.
+_failed: dict[tuple[str, Hashable, Device], Missing] = {}
 
 
 @functools.cache
@@ -110,6 +112,8 @@ def rank(request: Request, device: Device, only: str | None = None) -> list[Verd
             verdicts.append(Verdict(name, refusal=str(refusal)))
         else:
             missing = None if device.handle is None else backends()[name].missing(device)
+            if only is None:  # a forced backend is always tried afresh
+                missing = missing or _failed.get((name, route.offer.kernel, device))
             verdicts.append(Verdict(name, route, missing=missing))
 
     # The sort is stable, so where times are not to be trusted the order of preference stands.
@@ -130,7 +134,9 @@ def build(request: Request, device: Device, forced: str | None = None) -> tuple[
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # compilers and drivers raise types of their own
-                problem, cause = f"it failed to build (to see why: fp8dispatch info): {error}", error
+                failure = Missing(f"it failed to build: {error}", "see what `fp8dispatch info` says")
+                _failed[verdict.backend, verdict.route.offer.kernel, device] = failure
+                problem, cause = str(failure), error
         problems.append(f"backend {verdict.backend!r} cannot serve this call on {device}: {problem}")
         if forced is not None:
             raise UnsupportedError(problems[0]) from cause

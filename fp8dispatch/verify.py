@@ -12,9 +12,10 @@ from fp8dispatch.formats import FP8
 from fp8dispatch.layout import Layout, ceil_div
 from fp8dispatch.request import GemmRequest, Launch, Operand
 
-# The tensor cores' short accumulator drops what lies 14 bits below its largest term, so 128 products
-# can lose this share of |a| @ |b| before they are promoted.
-LOSS_PER_128 = 2.0**-7
+# The tensor cores' short accumulator keeps the 14 leading bits of its largest term. Each of 128 products
+# can so lose 2^-13 of that term, and all of them this share of |a| @ |b|, before they are promoted.
+LOSS_PER_128 = 2.0**-6
+LOSS_IN_FP32 = 2.0**-13  # where there are no tensor cores
 FP32_SLACK = 2.0**-21
 
 
@@ -27,6 +28,7 @@ def verified(launch: Launch, route: registry.Route, request: GemmRequest, device
     sizes = GemmRequest(_dense(request.a), _dense(request.b), sums.out)
     (_, run_sums), (_, run_sizes) = (registry.build(job, device, reference) for job in (sums, sizes))
     share = LOSS_PER_128 * (ceil_div(request.k, 128) if request.fast_accum and not request.k_block else 1)
+    share = share if device.is_gpu else LOSS_IN_FP32
 
     def checking(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
         if out.is_cuda and torch.cuda.is_current_stream_capturing():

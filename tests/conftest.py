@@ -36,5 +36,6 @@ def plant(monkeypatch):
         plan.cached_plan.cache_clear()
 
     monkeypatch.setattr(registry, "_warned", set())
+    monkeypatch.setattr(registry, "_failed", {})
     yield register
     plan.cached_plan.cache_clear()

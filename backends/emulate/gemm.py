@@ -1,5 +1,6 @@
 """The GEMM, tile by tile, so that the widened copies stay small whatever the problem's size."""
 
+import functools
 from typing import Any
 
 import torch
@@ -34,19 +35,24 @@ def gemm(
     out, bias = request.out.view(out), request.bias and request.bias.view(bias)
     if request.k_block and _fp32_matmul_is_shortened(out.device):
         dtype = torch.float64  # FP8 values survive TF32 and bf16, but scaled ones do not
-    with torch.autocast(out.device.type, enabled=False):
-        for rows in _tiles(request.m):
-            for columns in _tiles(request.n):
-                product = None
-                for depth in _tiles(request.k):
-                    x, y = left.widened(rows, depth, dtype), right.widened(columns, depth, dtype).t()
-                    part = torch.mm(x, y, out_dtype=torch.float32) if dtype == torch.bfloat16 else x @ y
-                    product = part if product is None else product.add_(part)
-                assert product is not None
-                left.scale_product(product, rows)
-                right.scale_product(product.t(), columns)
-                tile_bias = None if bias is None else bias[:, columns]
-                finish(product.float(), tile_bias, out[rows, columns], out_scale, request.accumulate)
+    for rows in _tiles(request.m):
+        for columns in _tiles(request.n):
+            parts = (
+                _multiply(left.widened(rows, depth, dtype), right.widened(columns, depth, dtype).t())
+                for depth in _tiles(request.k)
+            )
+            product = functools.reduce(torch.Tensor.add_, parts)
+            left.scale_product(product, rows)
+            right.scale_product(product.t(), columns)
+            tile_bias = None if bias is None else bias[:, columns]
+            finish(product.float(), tile_bias, out[rows, columns], out_scale, request.accumulate)
+
+
+def _multiply(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Autocast leaves both of these forms of the operator alone."""
+    if x.dtype == torch.bfloat16:
+        return torch.mm(x, y, out_dtype=torch.float32)
+    return torch.mm(x, y, out=x.new_empty(x.shape[0], y.shape[1]))
 
 
 class _Side:
