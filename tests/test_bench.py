@@ -21,6 +21,8 @@ from bench.entry import Contender, Kernel
 from bench.operands import Operands, copies
 from bench.results import Record
 from fp8dispatch import dequantize, quantize, registry
+from fp8dispatch.backend import Offer
+from fp8dispatch_backends.emulate import Emulate
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
@@ -180,12 +182,31 @@ def test_whole_run_and_its_report(run, tmp_path):
     assert records[0].best("floor") and not records[1].best("floor")
     assert all(record.best("auto") for record in records if record.case.suite != "kernels")
 
-    page, picture = tmp_path / "results.md", tmp_path / "speedup.png"
-    report.main([str(run.path), "--markdown", str(page), "--plot", str(picture)])
+    page = tmp_path / "results.md"
+    report.main([str(run.path), "--markdown", str(page)])
     text = page.read_text()
     assert all(f"| {record.case} " in text for record in records)
-    assert "](speedup.png)" in text and picture.read_bytes().startswith(b"\x89PNG")
     assert "Weight gradient" in text and "does not promote" in text and "at the median" in text
+
+
+def test_plot(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    run("--suites baseline heldout --contenders auto scaled_mm")
+    page, picture = tmp_path / "results.md", tmp_path / "speedup.png"
+    report.main([str(run.path), "--markdown", str(page), "--plot", str(picture)])
+    assert "](speedup.png)" in page.read_text() and picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_distinct_kernels_are_counted(plant):
+    class Tiled(Emulate):
+        preference, is_reference = 1, False
+
+        def gemm(self, request, device):
+            return [Offer(min(request.m // 50, 2), 1, 1, None, schedule=request.m)]
+
+    plant("tiled", Tiled())
+    found = startup.kernel_counts(Case("kernels", 300, N, K, "rowwise"), contenders.choose(["tiled"]), "sm90")
+    assert found == {"tiled": {"role": "backend", "kernels": 3}}
 
 
 def test_offers_are_timed_with_their_estimates(run):
