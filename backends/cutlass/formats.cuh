@@ -1,0 +1,46 @@
+// Number formats: conversion from and to fp32. It needs no header, so small kernels compile at once.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+// In the order of FORMAT_CODES in formats.py.
+enum Format { kBf16, kFp16, kFp32, kE4m3, kE5m2 };
+
+constexpr int bytes_of(Format format) { return format == kFp32 ? 4 : format <= kFp16 ? 2 : 1; }
+
+// Element `index` of a bf16, fp16 or fp32 array, in two steps so that many loads can be in flight.
+DEVICE unsigned load_bits(const void* data, long long index, int format) {
+  return format == kFp32 ? static_cast<const unsigned*>(data)[index] : static_cast<const unsigned short*>(data)[index];
+}
+DEVICE float bits_to_float(unsigned bits, int format) {
+  float half;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(half) : "h"((unsigned short)bits));
+  return format == kFp16 ? half : __uint_as_float(format == kBf16 ? bits << 16 : bits);
+}
+DEVICE float load_as_float(const void* data, long long index, int format) {
+  return bits_to_float(load_bits(data, index, format), format);
+}
+
+// Two values rounded to nearest even, the first in the low bits. FP8 saturates, infinities too.
+template <Format kFormat>
+DEVICE unsigned round_pair(float first, float second) {
+  unsigned wide = 0;
+  unsigned short narrow = 0;
+  if constexpr (kFormat == kBf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
+  if constexpr (kFormat == kFp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(wide) : "f"(second), "f"(first));
+  if constexpr (kFormat == kE4m3)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(narrow) : "f"(second), "f"(first));
+  if constexpr (kFormat == kE5m2)
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(narrow) : "f"(second), "f"(first));
+  return wide | narrow;
+}
+
+template <Format kFormat>
+DEVICE void store_rounded(void* data, long long index, float value) {
+  if constexpr (bytes_of(kFormat) == 4) static_cast<float*>(data)[index] = value;
+  if constexpr (bytes_of(kFormat) == 2) static_cast<unsigned short*>(data)[index] = round_pair<kFormat>(value, 0);
+  if constexpr (bytes_of(kFormat) == 1) static_cast<unsigned char*>(data)[index] = round_pair<kFormat>(value, 0);
+}
+
+// What an FP8 output stores. Adding `value * 0` turns an infinity, which would saturate, into NaN.
+DEVICE float divide_for_fp8(float value, float out_scale) { return fmaf(value, 0.f, value / out_scale); }

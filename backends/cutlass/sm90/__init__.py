@@ -1,0 +1,1 @@
+"""The kernels for Hopper, on TMA and wgmma."""

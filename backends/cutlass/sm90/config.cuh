@@ -1,0 +1,102 @@
+// What both SM90 kernels are configured by: the macros that kernel.py defines, and the launch's argument.
+//
+// A block computes a tile of kTileP x kTileQ. P is the operand that wgmma takes 64 rows at a time, and Q
+// the one whose width it takes in steps of 8. In `tiled` P is the activation; in `stream` it is the weight.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
+
+#include "formats.cuh"
+#include "overlap.cuh"
+
+using Mma = cute::SM90::GMMA::MMA_ATOM<>;
+
+constexpr int kGroups = GROUPS;  // warpgroups that multiply
+constexpr int kSlabs = SLABS;    // slabs of 64 rows that each of them owns
+constexpr int kTileP = 64 * kSlabs * kGroups;
+constexpr int kTileQ = TILE_Q;
+constexpr int kTileK = 128;  // one stage, one scale block, and the interval of promotion
+constexpr int kChunks = CHUNKS;  // wgmmas across the tile's width
+constexpr int kChunkQ = kTileQ / kChunks;
+constexpr int kMaxStages = MAX_STAGES;
+constexpr int kMathWarps = 4 * kGroups;
+
+// Sets of registers for short sums. 0 is fast accumulation; with 2, promotion overlaps the next wgmmas.
+constexpr int kPartials = PARTIALS;
+// If not 0, scales have blocks along K, and one of Q's serves this many of the tile's columns.
+constexpr int kGranule = GRANULE;
+constexpr bool kBlockScaled = kGranule != 0;
+constexpr Format kOut = Format(OUT_FORMAT);
+
+struct alignas(64) TensorMap {
+  unsigned char bytes[128];
+};
+
+struct Params {
+  long long out_p_stride, out_q_stride;
+  unsigned long long p_cache_hint, q_cache_hint;
+  int p_size, q_size, k_blocks;
+  // Row r of P has its scale for block k at p_scale[(r >> p_shift) * p_stride + k * p_k_stride].
+  int p_shift, p_stride, p_k_stride, q_shift, q_stride, q_k_stride;
+  int bias_format, accumulate;
+  int stages;
+  int prefetch_blocks;  // of the weight, into L2, while the previous kernel finishes
+  int late_trigger;
+  // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
+  int cluster_p, cluster_q, clusters_p, clusters_q, band;
+  int out_by_tma;
+  int skew;
+  // stream: the blocks of a cluster each take this many blocks of K.
+  int splits, split_blocks;
+
+  const float* p_scale;  // or null, for the number below
+  const float* q_scale;
+  const float* out_scale;
+  const void* bias;  // or null
+  float p_number, q_number, out_number;
+  void* out;
+  TensorMap p_map, q_map, out_map;
+};
+
+// One side's scale grid.
+struct Grid {
+  const float* data;
+  float number;
+  int size, shift, stride, k_stride;
+
+  // Rows past the edge repeat the last, so that nothing outside the grid is read.
+  DEVICE const float* at(int row, int k = 0) const {
+    return data + (long long)(min(row, size - 1) >> shift) * stride + (long long)k * k_stride;
+  }
+  DEVICE float value(int row) const { return data ? *at(row) : number; }
+};
+
+DEVICE Grid p_grid(const Params& x) { return {x.p_scale, x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride}; }
+DEVICE Grid q_grid(const Params& x) { return {x.q_scale, x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride}; }
+
+DEVICE unsigned bias_bits(const Params& x, int index, int size) {
+  return x.bias ? load_bits(x.bias, min(index, size - 1), x.bias_format) : 0;
+}
+DEVICE float out_scale_value(const Params& x) { return x.out_scale ? *x.out_scale : x.out_number; }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+// By a shuffle, which tells the compiler that the whole warp agrees.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+DEVICE void copy_async(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global)
+               : "memory");
+}
+
+// CUTLASS's barriers and fences do not tell the compiler that they order memory.
+DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+DEVICE void wait(const cutlass::arch::ClusterBarrier& barrier, int phase) {
+  barrier.wait(phase);
+  keep_order();
+}

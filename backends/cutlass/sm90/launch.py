@@ -1,0 +1,120 @@
+"""The run-time side of the SM90 kernels: from a request and a schedule to a launch."""
+
+from typing import Any
+
+import torch
+
+from fp8dispatch.device import Device
+from fp8dispatch.formats import FP8
+from fp8dispatch.layout import ALIGNED, ceil_div
+from fp8dispatch.request import GemmRequest, Launch, Operand
+from fp8dispatch_backends.arguments import packer
+from fp8dispatch_backends.cutlass import driver
+from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
+from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+from fp8dispatch_backends.cutlass.sm90.tensor_map import descriptor
+
+# CuTe's CacheHintSm90.
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+
+
+def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
+    assert device.handle is not None
+    gpu, tile, swapped = device.handle.index, kernel.tile, kernel.tile.family == "stream"
+    p, q, out = (request.b, request.a, request.out.t()) if swapped else (request.a, request.b, request.out)
+    function = driver.load(kernel.program, ARCH, tile.family, gpu)
+    shared_bytes = kernel.shared_bytes(schedule.stages, schedule.splits)
+    cluster = schedule.cluster_p * schedule.cluster_q * schedule.splits
+    clusters_p = ceil_div(out.shape[0], tile.p * schedule.cluster_p)
+    clusters_q = ceil_div(out.shape[1], tile.q * schedule.cluster_q)
+    if swapped:
+        grid = clusters_p * cluster, clusters_q, 1
+    else:
+        resident = device.processors
+        if cluster > 1:
+            resident = driver.resident_clusters(function, gpu, kernel.threads, shared_bytes, cluster)
+        grid = min(clusters_p * clusters_q, resident, device.processors // cluster) * cluster, 1, 1
+    run = driver.launcher(
+        function, gpu, grid, kernel.threads, shared_bytes, cluster, overlapped=schedule.overlapped
+    )
+
+    by_tma = not swapped and writes_by_tma(request)
+    p_map = descriptor(p.data, tile.p // schedule.cluster_q, TILE_K, gpu)
+    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu)
+    out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if by_tma else b""
+    k_blocks = ceil_div(request.k, TILE_K)
+    weight_hint = EVICT_FIRST if schedule.evict_weight else EVICT_NORMAL
+    pack = packer(
+        kernel.program,
+        out_p_stride=out.strides[0],
+        out_q_stride=out.strides[1],
+        p_cache_hint=weight_hint if swapped else EVICT_NORMAL,
+        q_cache_hint=EVICT_NORMAL if swapped else weight_hint,
+        p_size=out.shape[0],
+        q_size=out.shape[1],
+        k_blocks=k_blocks,
+        **_grid_fields("p", p),
+        **_grid_fields("q", q),
+        bias_format=FORMAT_CODES[request.bias.dtype] if request.bias else 0,
+        accumulate=request.accumulate,
+        stages=schedule.stages,
+        prefetch_blocks=schedule.prefetch_blocks,
+        late_trigger=schedule.late_trigger,
+        cluster_p=schedule.cluster_p,
+        cluster_q=schedule.cluster_q,
+        clusters_p=clusters_p,
+        clusters_q=clusters_q,
+        band=min(schedule.band, clusters_p),
+        out_by_tma=by_tma,
+        skew=schedule.skew,
+        splits=schedule.splits,
+        split_blocks=ceil_div(k_blocks, schedule.splits),
+    )
+    p_is_tensor, q_is_tensor, out_is_tensor = (x is not None for x in (p.scale, q.scale, request.out_scale))
+    out_is_number = out.dtype in FP8 and not out_is_tensor
+
+    def launch(
+        p: torch.Tensor,
+        q: torch.Tensor,
+        p_scale: Any,
+        q_scale: Any,
+        bias: Any,
+        out: torch.Tensor,
+        out_scale: Any,
+    ) -> None:
+        if swapped:
+            p, q, p_scale, q_scale = q, p, q_scale, p_scale
+        target = out.data_ptr()
+        run(
+            pack(
+                p_scale.data_ptr() if p_is_tensor else 0,
+                q_scale.data_ptr() if q_is_tensor else 0,
+                out_scale.data_ptr() if out_is_tensor else 0,
+                0 if bias is None else bias.data_ptr(),
+                0.0 if p_is_tensor else p_scale,
+                0.0 if q_is_tensor else q_scale,
+                out_scale if out_is_number else 1.0,
+                target,
+                p.data_ptr(),
+                p_map,
+                q.data_ptr(),
+                q_map,
+                target,
+                out_map,
+            )
+        )
+
+    return launch
+
+
+def writes_by_tma(request: GemmRequest) -> bool:
+    out = request.out.tidy()
+    adds_in_16_bits = request.accumulate and out.dtype != torch.float32
+    return out.rows_aligned(ALIGNED) and request.n * out.dtype.itemsize % ALIGNED == 0 and not adds_in_16_bits
+
+
+def _grid_fields(name: str, side: Operand) -> dict[str, int]:
+    stride, k_stride = side.scale.strides if side.scale else (0, 0)
+    shift = max(side.block[0].bit_length() - 1, 0)
+    return {f"{name}_shift": shift, f"{name}_stride": stride, f"{name}_k_stride": k_stride}

@@ -1,0 +1,61 @@
+"""TMA descriptors, encoded once for a plan and pointed at each call's tensors for free."""
+
+import ctypes
+from ctypes import c_uint32, c_uint64, c_void_p
+
+from cuda.bindings import driver as cuda
+
+from fp8dispatch.layout import Layout, round_up
+from fp8dispatch_backends.cutlass.driver import DriverError, bind_context, checked, entry_point
+
+_Type, _Swizzle = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
+# Only fp32 is ever added to; the rest is moved as bits.
+_TYPES = {
+    1: _Type.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: _Type.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+}
+_SWIZZLES = {
+    16: _Swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: _Swizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: _Swizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: _Swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+_PROBES = (0x7F0000000000, 0x12345678FF0)
+PROMOTION = 3
+
+
+def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int) -> bytes:
+    """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
+
+    A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
+    for each one: encoding it anew in every call would cost more than the launch.
+    """
+    bind_context(gpu)
+    first, second = (_encode(matrix, box_rows, box_bytes, address) for address in _PROBES)
+    addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))
+    if addresses != _PROBES or first[8:] != second[8:]:
+        raise DriverError("this CUDA driver lays out tensor maps in an unknown way")
+    return first[8:]
+
+
+def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int) -> bytes:
+    size, (rows, columns) = matrix.dtype.itemsize, matrix.shape
+    memory = ctypes.create_string_buffer(256)
+    aligned = round_up(ctypes.addressof(memory), 128)
+    status = entry_point("cuTensorMapEncodeTiled")(
+        c_void_p(aligned),
+        int(_TYPES[size]),
+        2,
+        c_void_p(address),
+        (c_uint64 * 2)(columns, rows),
+        (c_uint64 * 1)(matrix.strides[0] * size),
+        (c_uint32 * 2)(box_bytes // size, box_rows),
+        (c_uint32 * 2)(1, 1),
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(_SWIZZLES[box_bytes]),
+        PROMOTION,
+        int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # zeros
+    )
+    checked((status,))
+    return ctypes.string_at(aligned, 128)

@@ -1,0 +1,176 @@
+// The kernel for many rows: persistent and warp-specialised. P is the activation and Q the weight.
+//
+//   math warpgroups   multiply each tile, scale it and store it
+//   the loading warp  keeps the ring of stages full, across tiles, multicasting within the cluster
+//   the other warps   fetch the next tile's epilogue scales and bias, so that the math warps never wait for L2
+#include "sm90/scheduler.cuh"
+#include "sm90/store.cuh"
+
+// If not 0, the loading warpgroup gives its registers to the math warpgroups, which then have this many.
+constexpr int kMathRegisters = MATH_REGISTERS;
+constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
+
+constexpr int kFactorThreads = THREADS - 32 * (kMathWarps + 1);
+
+// result = sum * rows[r] * scale[c] + bias[c]
+struct Factors {
+  float4 columns[kTileQ / 2];  // of two columns: both scales, then both biases
+  float rows[kTileP];
+  Tile tile;
+  float out_scale;
+  cutlass::arch::ClusterBarrier full, empty;
+};
+
+struct Shared {
+  Box boxes[kMathWarps][kBoxes];
+  Factors factors;
+  Ring ring;
+};
+
+constexpr int kStagesOffset = (sizeof(Shared::boxes) + (sizeof(Factors) + 31) / 32 * 32 + kRingBytes + 1023) / 1024 * 1024;
+static_assert(kStagesOffset == STAGES_OFFSET, "kernel.py counts shared memory differently");
+
+// One scale for all of P is folded into the columns', which saves a pass over the sums.
+DEVICE bool scales_rows(const Params& params) { return !kBlockScaled && params.p_stride != 0; }
+
+DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
+  Scheduler scheduler{params};
+  // Blocks in one row of the cluster share P, and those in one column share Q.
+  Share p_share, q_share;
+  if (params.cluster_q > 1) {
+    p_share.first_row = scheduler.rank_q() * (kTileP / params.cluster_q);
+    for (int i = 0; i < params.cluster_q; ++i) p_share.receivers |= 1 << (i * params.cluster_p + scheduler.rank_p());
+  }
+  if (params.cluster_p > 1) {
+    q_share.first_row = scheduler.rank_p() * (kTileQ / params.cluster_p);
+    q_share.receivers = ((1 << params.cluster_p) - 1) << (scheduler.rank_q() * params.cluster_p);
+  }
+  Tile tile = scheduler.tile();
+  prefetch_weight(params, params.q_map, tile.q + q_share.first_row, 0, params.k_blocks);
+  wait_for_previous_kernel();
+  if (!params.late_trigger) let_next_kernel_start();
+  Loader loader{params, shared.ring, stages, p_share, q_share};
+  for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
+    loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
+  let_next_kernel_start();
+  if (p_share.receivers | q_share.receivers) loader.drain();
+}
+
+DEVICE void load_factors(const Params& params, Factors& factors) {
+  if (params.out_by_tma) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.out_map));
+  wait_for_previous_kernel();
+  constexpr int kRounds = (kTileQ + kFactorThreads - 1) / kFactorThreads;
+  const int thread = threadIdx.x - 32 * (kMathWarps + 1);
+  int phase = 0;
+  for (Scheduler scheduler{params}; scheduler.has_tile(); scheduler.advance(), phase ^= 1) {
+    Tile tile = scheduler.tile();
+    wait(factors.empty, phase ^ 1);
+    // Every load is issued before the first is used: a short tile is over in two trips to memory.
+    if (scales_rows(params)) {
+#pragma unroll 1
+      for (int row = thread; row < kTileP; row += kFactorThreads)
+        copy_async(factors.rows + row, p_grid(params).at(tile.p + row));
+    }
+    float common = kBlockScaled || scales_rows(params) ? 1.f : p_grid(params).value(0);
+    float out_scale = out_scale_value(params), scales[kRounds];
+    unsigned biases[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      int column = tile.q + kFactorThreads * i + thread;
+      scales[i] = kBlockScaled ? 1.f : q_grid(params).value(column);
+      biases[i] = bias_bits(params, column, params.q_size);
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      int column = kFactorThreads * i + thread;
+      if (column >= kTileQ) continue;
+      float* pair = &factors.columns[column / 2].x + column % 2;
+      pair[0] = common * scales[i], pair[2] = bits_to_float(biases[i], params.bias_format);
+    }
+    if (thread == 0) factors.tile = tile, factors.out_scale = out_scale;
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    factors.full.arrive();
+  }
+}
+
+DEVICE void apply_factors(const Params& params, const Factors& factors, Sums& sums, int warp) {
+  if (scales_rows(params)) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const float* rows = factors.rows + warp_row(warp, slab) + lane_index() / 4;
+      float upper = rows[0], lower = rows[8];
+#pragma unroll
+      for (int i = 0; i < kTileQ / 2; ++i) sums[slab][i] *= i % 4 < 2 ? upper : lower;
+    }
+  }
+  if (!kBlockScaled || params.bias) {
+#pragma unroll
+    for (int j = 0; j < kTileQ / 8; ++j) {
+      float4 pair = factors.columns[4 * j + lane_index() % 4];
+#pragma unroll
+      for (int i = 0; i < 4 * kSlabs; ++i) {
+        float& sum = sums[i / 4][4 * j + i % 4];
+        sum = i % 2 ? fmaf(sum, pair.y, pair.w) : fmaf(sum, pair.x, pair.z);
+      }
+    }
+  }
+  if constexpr (bytes_of(kOut) == 1) {
+    float out_scale = factors.out_scale;
+#pragma unroll
+    for (int i = 0; i < kSlabs * kTileQ / 2; ++i) {
+      float& sum = sums[i / (kTileQ / 2)][i % (kTileQ / 2)];
+      sum = divide_for_fp8(sum, out_scale);
+    }
+  }
+}
+
+DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, int warp) {
+  Multiplier multiplier{params, shared.ring, stages, warp, params.cluster_p * params.cluster_q};
+  wait_for_previous_kernel();
+#if ORDERED
+  if (warp / 4 == kGroups - 1) cutlass::arch::NamedBarrier::arrive(256, 1);
+#endif
+  if (params.skew && warp >= 4) {
+    wait(shared.ring.full[0], 0);
+    long long start = clock64();
+    while (clock64() - start < params.skew * (warp / 4));
+  }
+  int phase = 0;
+  for (Scheduler scheduler{params}; scheduler.has_tile(); scheduler.advance(), phase ^= 1) {
+    Sums sums;
+    multiplier.multiply_tile(sums, params.k_blocks);
+    wait(shared.factors.full, phase);
+    Tile tile = shared.factors.tile;
+    apply_factors(params, shared.factors, sums, warp);
+    __syncwarp();
+    if (lane_index() == 0) shared.factors.empty.arrive();
+    store_tile(params, sums, shared.boxes[warp], warp, tile.p, tile.q);
+  }
+  wait_for_boxes();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto* stages = reinterpret_cast<Stage*>(memory + kStagesOffset);
+  int warp = warp_index(), cluster = params.cluster_p * params.cluster_q;
+
+  if (warp == 0 && cute::elect_one_sync()) {
+    shared.ring.init(cluster);
+    shared.factors.full.init(kFactorThreads);
+    shared.factors.empty.init(kMathWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  // No block may multicast into another, or arrive on its barriers, before those exist.
+  if (cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+
+  if (warp >= kMathWarps) {
+    if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    if (warp == kMathWarps) load_operands(params, shared, stages);
+    else load_factors(params, shared.factors);
+  } else {
+    if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<kMathRegisters ? kMathRegisters : 24>();
+    compute_tiles(params, shared, stages, warp);
+  }
+}
