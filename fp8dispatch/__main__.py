@@ -1,0 +1,3 @@
+from fp8dispatch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,38 @@
+"""The commands of the command line, and what they share.
+
+A command is a module listed in `cli.COMMANDS`. Its docstring is its help, and it has
+``add_arguments(parser)`` and ``run(arguments) -> Report``.
+"""
+
+import argparse
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8dispatch.grid import SCALINGS
+
+
+class Report(NamedTuple):
+    """A command's result, for programs and for people."""
+
+    data: dict[str, Any]
+    text: str
+    ok: bool = True
+
+
+def devices() -> list[torch.device]:
+    """This machine's GPUs, or else its CPU."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cuda", index) for index in range(count)] or [torch.device("cpu")]
+
+
+def size(text: str) -> int:
+    """An argparse type for the length of an axis."""
+    if not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"a size must be at least 1 and under 2^31, not {text}")
+    return int(text)
+
+
+def add_gemm_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scaling", choices=SCALINGS, default="rowwise", help="default: %(default)s")
+    parser.add_argument("--backend", help="force a backend; default: FP8DISPATCH_BACKEND, else auto")
