@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields
 import pytest
 import torch
 
-from fp8dispatch import explain, registry
+from fp8dispatch import explain, quantize, registry
 from fp8dispatch.arguments import Call, check_call
 from fp8dispatch.device import described, probe
 from fp8dispatch.explanation import locate
@@ -191,6 +191,13 @@ def dequantized(data, scale, block):
         for size, step in zip(data.shape, block, strict=True)
     )
     return data.double() * scale.double()[rows][:, columns]
+
+
+def quantized(x, w, scaling):
+    """The float64 values that `x` and the weight `w` have once they are quantized for a scaling."""
+    named = {(None, None): "tensor", (1, None): "row"}
+    sides = zip((x, w), GRIDS[scaling], strict=True)
+    return [dequantized(*quantize(side, named.get(block, block)), block) for side, block in sides]
 
 
 def rounded(exact, dtype):

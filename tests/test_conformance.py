@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8dispatch import fp8_gemm, quantize
+from fp8dispatch import fp8_gemm
 from tests.support import (
     BACKENDS,
     BF16,
@@ -23,7 +23,7 @@ from tests.support import (
     Problem,
     assert_close,
     assert_equal,
-    dequantized,
+    quantized,
     skip_if_declined,
 )
 
@@ -208,11 +208,7 @@ def test_unquantized_operands(backend, scaling):
     generator = torch.Generator().manual_seed(0)
     x, w = (torch.randn(rows, 336, generator=generator).to(DEVICE, BF16) for rows in (70, 200))
     x[5], bias = 0, w[:, 0].contiguous()
-    named = {(None, None): "tensor", (1, None): "row"}
-    a, b = (
-        dequantized(*quantize(side, named.get(block, block)), block)
-        for side, block in zip((x, w), GRIDS[scaling], strict=True)
-    )
+    a, b = quantized(x, w, scaling)
     result = run(backend, x, w.t(), bias=bias, scaling=scaling)
     assert_close(result, a @ b.t() + bias, a, b)
     assert_equal(result[5], bias)

@@ -8,8 +8,7 @@ from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Needs, Offer
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8, WIDE
 from fp8dispatch.request import GemmRequest, QuantizeRequest, RepackRequest
-from fp8dispatch_backends.emulate.convert import quantize, repack
-from fp8dispatch_backends.emulate.gemm import gemm, product_dtype
+from fp8dispatch_backends.emulate import convert, gemm
 
 FP32_FLOPS_PER_US = 4e7
 
@@ -22,22 +21,29 @@ class Emulate(Backend):
         return Needs(FP8, number_scales=True, outputs=WIDE + FP8, biases=(*WIDE, torch.float64, *FP8))
 
     def gemm(self, request: GemmRequest, device: Device) -> list[Offer]:
-        dtype = product_dtype(request, device)
+        dtype = gemm.product_dtype(request, device)
         widened = 10 * (request.a.data.nbytes + request.b.data.nbytes) + 10 * request.m * request.n
         arithmetic_us = 2 * request.m * request.n * request.k / FP32_FLOPS_PER_US
-        launch = functools.partial(gemm, request, dtype)
+        launch = functools.partial(gemm.gemm, request, dtype)
         name = "bf16 matmul with fp32 sums" if dtype == torch.bfloat16 else "fp32 matmul"
         return [_offer(name, 16, widened / device.bandwidth + arithmetic_us, launch)]
 
     def quantize(self, request: QuantizeRequest, device: Device) -> list[Offer]:
         traffic = 40 * request.data.nbytes
         return [
-            _offer("torch operators", 20, traffic / device.bandwidth, functools.partial(quantize, request))
+            _offer(
+                "torch operators",
+                20,
+                traffic / device.bandwidth,
+                functools.partial(convert.quantize, request),
+            )
         ]
 
     def repack(self, request: RepackRequest, device: Device) -> list[Offer]:
         traffic = 8 * request.target.nbytes
-        return [_offer("torch copy", 3, traffic / device.bandwidth, functools.partial(repack, request))]
+        return [
+            _offer("torch copy", 3, traffic / device.bandwidth, functools.partial(convert.repack, request))
+        ]
 
 
 def _offer(name: str, operators: int, device_us: float, launch: functools.partial[None]) -> Offer:
