@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields
 import pytest
 import torch
 
-from fp8dispatch import explain, quantize, registry
+from fp8dispatch import UnsupportedError, explain, quantize, registry
 from fp8dispatch.arguments import Call, check_call
 from fp8dispatch.device import described, probe
 from fp8dispatch.explanation import locate
@@ -27,7 +27,8 @@ BACKENDS = list(registry.backends())
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3_FNUZ, E5M2_FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
-FORMATS = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
+OCP, FNUZ = (E4M3, E5M2), (E4M3_FNUZ, E5M2_FNUZ)
+FORMATS = OCP + FNUZ
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 # The elements under one scale, of `a` as [M, K] and of `b` as [N, K]. None is the whole axis.
@@ -285,8 +286,11 @@ def skip_if_declined(backend, **arguments):
 
 
 def routes_of(backend, case, target=None):
-    """Every route that a backend has for a case, here or on a described target. It needs no data."""
-    return registry.routes(backend, _request(case), described(target) if target else probe(DEVICE))
+    """Every route that a backend has for a case, here or on a described target; none if it declines."""
+    try:
+        return registry.routes(backend, _request(case), described(target) if target else probe(DEVICE))
+    except UnsupportedError:
+        return []
 
 
 @functools.cache

@@ -102,6 +102,7 @@ ACCURACY = [
     replace(BASE, values="normal", out_dtype=BF16, bias=BF16),
     replace(BASE, values="same_sign", out_dtype=BF16, fast_accum=True),
 ]
+CASES = list(dict.fromkeys(SHAPES + GRID_MIXES + FORMAT_PAIRS + EPILOGUES + STRIDES + ACCURACY))
 SANITIZED = [
     *(Case(m, 131, 272, x, out_dtype=BF16, bias=BF16) for m in (3, 133) for x in SCALINGS),
     Case(3, 77, 2200, "blockwise", out_dtype=BF16, a="padded", b="padded", out="odd_pitch", accumulate=True),
@@ -117,9 +118,7 @@ def run(backend, *operands, **options):
     return fp8_gemm(**arguments, backend=backend)
 
 
-@pytest.mark.parametrize(
-    "case", dict.fromkeys(SHAPES + GRID_MIXES + FORMAT_PAIRS + EPILOGUES + STRIDES + ACCURACY), ids=str
-)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_result(backend, case):
     problem = Problem(case)
     problem.check(run(backend, **problem.arguments()))

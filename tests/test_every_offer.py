@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import pytest
 
-from fp8dispatch import UnsupportedError, registry
+from fp8dispatch import registry
 from fp8dispatch.device import probe
 from tests.support import (
     BACKENDS,
@@ -82,11 +82,7 @@ def tiles(backend, main_loop):
     found = defaultdict(lambda: defaultdict(list))
     for types in TYPES:
         for case in cases(main_loop, types):
-            try:
-                routes = routes_of(backend, case)
-            except UnsupportedError:
-                continue
-            for tile in {tile_of(route.offer.kernel) for route in routes}:
+            for tile in {tile_of(route.offer.kernel) for route in routes_of(backend, case)}:
                 found[tile][types].append(case)
     return sorted(found.items())
 

@@ -1,0 +1,86 @@
+"""What each backend must accept on each target, and where calls go. Declining is no way to pass."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from fp8dispatch import explain
+from fp8dispatch.device import TARGETS
+from tests.support import BF16, GRIDS, OCP, SCALINGS, Case, routes_of
+from tests.test_conformance import CASES
+
+
+def k_block(case):
+    """The finest block along K. One that holds all of K is none."""
+    return min((block[1] for block in GRIDS[case.scaling] if block[1] and block[1] < case.k), default=None)
+
+
+def everything(case):
+    return True
+
+
+def nothing(case):
+    return False
+
+
+def for_cutlass(case):
+    return set(case.formats) <= set(OCP) and k_block(case) in (None, 128)
+
+
+# (backend, target): the cases that it accepts. It declines all others.
+ACCEPTS = {
+    **{("emulate", target): everything for target in TARGETS},
+    **{("cutlass", target): for_cutlass if target == "sm90" else nothing for target in TARGETS},
+}
+
+
+@pytest.mark.parametrize(("backend", "target"), ACCEPTS)
+def test_what_a_backend_accepts(backend, target):
+    cases = [case for case in CASES if case.m * case.n * case.k]
+    assert [str(x) for x in cases if bool(routes_of(backend, x, target)) != ACCEPTS[backend, target](x)] == []
+
+
+def explained(case, target="sm90", **options):
+    return explain(**case.arguments(), target=target, **options)
+
+
+WEIGHTS = [(6144, 4096), (28672, 4096), (4096, 14336), (2112, 7168), (1024, 2048), (576, 576)]
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_ordinary_calls_on_hopper_run_fast_kernels_without_copies(scaling):
+    for m, (n, k) in itertools.product((1, 6, 777, 4096), [*WEIGHTS, (16, 256), (192, 320)]):
+        case = Case(m, n, k, scaling, out_dtype=BF16, bias=BF16)
+        assert explained(case).backend != "emulate", case
+        assert explained(case, backend="cutlass").route.staging.notes == [], case
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm75", "gfx1100"])
+def test_devices_without_a_kernel_fall_back_to_the_reference(target):
+    assert explained(Case(512, 512, 512), target).backend == "emulate"
+
+
+@pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2112, 7168)])
+def test_every_batch_size_needs_few_kernels(scaling, n, k):
+    # Tiles are multiples of 8 rows, and above 512 rows of 64: each count of tiles is met at its two ends.
+    ends = [*range(0, 512, 8), *range(512, 8193, 64)]
+    sizes = {m for end in ends for m in (end, end + 1) if 1 <= m <= 8192}
+    routes = [explained(Case(m, n, k, scaling, out_dtype=BF16)).route for m in sorted(sizes)]
+    kernels = {str(route.offer.kernel) for route in routes if route.backend != "torch"}
+    assert len({route.offer.kernel for route in routes}) <= 12, kernels
+
+
+@pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
+@pytest.mark.parametrize("m", [16, 128, 4096])
+def test_no_cliff_in_the_estimates(scaling, m):
+    base = Case(m, 4096, 4096, scaling, out_dtype=BF16)
+    neighbours = [
+        replace(base, m=m + 1),
+        replace(base, n=4097),
+        replace(base, k=4097, a="padded", b="padded"),
+        *(replace(base, formats=pair) for pair in itertools.product(OCP, repeat=2)),
+    ]
+    time_us = explained(base).route.device_us
+    assert [str(x) for x in neighbours if explained(x).route.device_us > 1.6 * time_us] == []
