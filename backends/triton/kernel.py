@@ -1,0 +1,199 @@
+"""The GEMM kernel. A program computes one tile of the result over one split of K."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fp8dispatch_backends.triton.epilogue import finish, load_bias, multiple_of, partial_sums
+
+BAND_ROWS = tl.constexpr(2048)  # programs that run together cover a band this high, and so share L2
+
+
+@triton.jit
+def tile_origin(result: tl.tuple, V: tl.constexpr) -> tl.tuple:
+    """The first row and column of this program's tile. Tiles run down a band, then across it."""
+    BAND: tl.constexpr = BAND_ROWS // V.tile.m
+    per_band = BAND * tl.cdiv(result.n, V.tile.n)
+    top, place = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(result.m, V.tile.m) - top, BAND)
+    return (top + place % height) * V.tile.m, place // height * V.tile.n
+
+
+@triton.jit
+def load_operand(
+    data: tl.tensor,
+    pitch: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    position: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """ROWS rows from `first` on, over one step of K from `position`, with zeros past the edges."""
+    if V.tile.tma:
+        values = data.load([first, position])
+    else:
+        ALIGNMENT: tl.constexpr = 8 if V.a_type == "bf16" else 16
+        rows, along = first + tl.arange(0, ROWS), tl.arange(0, V.depth)
+        pointers = data + rows[:, None] * multiple_of(pitch, ALIGNMENT) + along[None, :]
+        inside = (rows < count)[:, None] & (along < multiple_of(k - position, ALIGNMENT))[None, :]
+        values = tl.load(pointers + multiple_of(position, V.depth), inside, 0.0)
+    if V.interpreted and V.a_type == "bf16":  # the interpreter would multiply the bits as integers
+        values = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def load_scales(
+    scale: tl.tuple, first: tl.tensor, count: tl.tensor, position: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The scales of ROWS rows from `first` on, at `position` along K. The last row stands for later ones."""
+    pointer, _, grid = scale
+    rows = tl.minimum(first + tl.arange(0, ROWS), count - 1)
+    return tl.load(
+        pointer + (rows >> grid.row_shift) * grid.row_stride + (position >> grid.k_shift) * grid.k_stride
+    )
+
+
+@triton.jit
+def compact(values: tl.tensor) -> tl.tensor:
+    """A vector unchanged, but loaded one element to a thread.
+
+    Triton would have each thread load all that its share of the tile needs, and spill the addresses.
+    It cannot give a scan the tile's layout, so a scan over one element stops that.
+    """
+    return tl.cumsum(values[:, None], 1).reshape(values.shape)
+
+
+@triton.jit
+def final_scales(scale: tl.tuple, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Scales that hold for all of K, from memory or from a Python number."""
+    pointer, number, grid = scale
+    rows = first + tl.arange(0, ROWS)
+    stored = (rows < count) & (grid.stored != 0)
+    return tl.load(pointer + (rows >> grid.row_shift) * grid.row_stride, stored, number)
+
+
+@triton.jit
+def multiply_add(
+    sums: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    left_scales: tl.tensor,
+    right_scales: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Add one step's product to `sums`. A side's scales are None if they wait for the epilogue."""
+    if V.promote:
+        # Without a stated limit, Triton would fold the addition back into the tensor cores' accumulator.
+        part = tl.dot(left, right.T, max_num_imprecise_acc=V.depth)
+        if V.a_scales == 0 and V.b_scales == 0:
+            sums += part
+        elif right_scales is None:
+            sums += part * left_scales[:, None]
+        elif left_scales is None:
+            sums += part * right_scales[None, :]
+        else:
+            sums += part * (left_scales[:, None] * right_scales[None, :])
+    else:
+        sums = tl.dot(left, right.T, sums)
+    return sums
+
+
+@triton.jit
+def finish_in_strips(
+    sums: tl.tensor, rows: tl.tensor, left: tl.tensor, targets: tl.tuple, result: tl.tuple, OUT: tl.constexpr
+) -> None:
+    """`finish` a few columns at a time, where a whole tile's addresses and values would spill."""
+    ROWS: tl.constexpr = sums.shape[0]
+    COLUMNS: tl.constexpr = sums.shape[1]
+    if ROWS > 32 and OUT.strip < COLUMNS:
+        first, second = sums.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+        finish_in_strips(first, rows, left, targets, result, OUT)
+        finish_in_strips(second, rows, left + COLUMNS // 2, targets, result, OUT)
+    else:
+        finish(sums, rows, left + tl.arange(0, COLUMNS), targets, result, OUT)
+
+
+@triton.jit
+def store_tile(
+    sums: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    partials: tl.tensor,
+    targets: tl.tuple,
+    result: tl.tuple,
+    V: tl.constexpr,
+) -> None:
+    """Apply the remaining scales, then finish the tile or leave it for `sum_splits`."""
+    OUT: tl.constexpr = V.out
+    rows, columns = top + tl.arange(0, sums.shape[0]), left + tl.arange(0, sums.shape[1])
+    if row_scales is not None:
+        sums *= compact(row_scales)[:, None]
+    if column_scales is not None:
+        sums *= compact(column_scales)[None, :]
+    if V.tile.twin or tl.num_programs(1) == 1:  # twin tiles are never split
+        finish_in_strips(sums + compact(bias)[None, :], rows, left, targets, result, OUT)
+    else:
+        pointers, inside = partial_sums(partials, tl.program_id(1), rows, columns, result)
+        tl.store(pointers, sums, inside)
+
+
+@triton.jit
+def scaled_gemm(
+    a: tl.tensor,
+    b: tl.tensor,
+    scale_a: tl.tuple,
+    scale_b: tl.tuple,
+    partials: tl.tensor,
+    targets: tl.tuple,
+    result: tl.tuple,
+    depth: tl.tuple,
+    V: tl.constexpr,
+) -> None:
+    """`a` is [M, K] and `b` is [N, K], with aligned rows. Strides are 64-bit, and so is every offset."""
+    ROWS: tl.constexpr = V.tile.m // 2 if V.tile.twin else V.tile.m
+    COLUMNS: tl.constexpr = V.tile.n
+    m, n, k = result.m, result.n, depth.k
+    top, left = tile_origin(result, V)
+    start = tl.program_id(1) * depth.per_split
+    stop = start + tl.minimum(depth.per_split, k - start)
+    sums = tl.zeros((COLUMNS, ROWS) if V.tile.swap else (ROWS, COLUMNS), tl.float32)
+    twin_sums = sums
+    if V.out.overlap:
+        gdc_wait()  # the previous kernel may still be writing any of the inputs
+    # The epilogue's vectors are loaded first, so that the main loop hides their latency.
+    row_scales = None if V.a_scales else final_scales(scale_a, top, m, ROWS)
+    twin_scales = None if V.a_scales or not V.tile.twin else final_scales(scale_a, top + ROWS, m, ROWS)
+    column_scales = None if V.b_scales else final_scales(scale_b, left, n, COLUMNS)
+    bias = load_bias(targets[0], left + tl.arange(0, COLUMNS), result)
+
+    # Stating the stages on the loop has the scales prefetched too, not only the operands.
+    for position in tl.range(start, stop, V.depth, num_stages=V.tile.stages):
+        x = load_operand(a, depth.a_pitch, top, m, position, k, ROWS, V)
+        w = load_operand(b, depth.b_pitch, left, n, position, k, COLUMNS, V)
+        x_scales = load_scales(scale_a, top, m, position, V.a_scales) if V.a_scales else None
+        w_scales = load_scales(scale_b, left, n, position, V.b_scales) if V.b_scales else None
+        if V.tile.swap:
+            sums = multiply_add(sums, w, x, w_scales, x_scales, V)
+        else:
+            sums = multiply_add(sums, x, w, x_scales, w_scales, V)
+        if V.tile.twin:
+            # Loaded this late it gets a wait of its own, which keeps the assembler from starting the
+            # second product while the first still holds its registers.
+            y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
+            y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
+            twin_sums = multiply_add(twin_sums, y, w, y_scales, w_scales, V)
+
+    if V.out.overlap:
+        gdc_launch_dependents()
+    tile = sums.T if V.tile.swap else sums
+    store_tile(tile, top, left, row_scales, column_scales, bias, partials, targets, result, V)
+    if V.tile.twin:
+        store_tile(
+            twin_sums, top + ROWS, left, twin_scales, column_scales, bias, partials, targets, result, V
+        )
