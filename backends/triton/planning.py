@@ -132,8 +132,9 @@ def _sum_registers(request: GemmRequest, tile: Tile) -> int:
 
 def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
     """Whether the tile compiles without spills."""
-    most_single_stores = 32 if request.out.dtype in FP8 else 64  # of one thread, each with its own address
-    if store_vector(request) == 1 and tile.m * tile.n > most_single_stores * 32 * tile.warps:
+    # Encoding FP8 takes registers, and so does an address for each element.
+    most_results = 128 // (2 if request.out.dtype in FP8 else 1) // (2 if store_vector(request) == 1 else 1)
+    if tile.m * tile.n > most_results * 32 * tile.warps:
         return False
     limit = 192
     if request.b.block[1] and 0 < request.b.block[0] < tile.n:  # each step holds a scale for every column
