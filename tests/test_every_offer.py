@@ -14,7 +14,7 @@ from dataclasses import replace
 import pytest
 
 from fp8dispatch import registry
-from fp8dispatch.device import probe
+from fp8dispatch.device import described, probe
 from tests.support import (
     BACKENDS,
     BF16,
@@ -29,16 +29,7 @@ from tests.support import (
     run_every_route,
 )
 
-# More tiles of 128 x 256 than the device has processors, so that a persistent kernel loops.
-MANY = 128 * math.ceil(math.sqrt(2.1 * probe(DEVICE).processors))
-SHAPES = [
-    (1, 520, 2200),
-    (13, 331, 2192),
-    (27, 424, 1424),
-    (50, 424, 1100),
-    (203, 421, 1424),
-    (MANY + 52, MANY + 8, 400),
-]
+SHAPES = [(1, 520, 2200), (13, 331, 2192), (27, 424, 1424), (50, 424, 1100), (203, 421, 1424)]
 
 # (scaling, another that the same main loop may serve, fast_accum)
 MAIN_LOOPS = [
@@ -65,9 +56,12 @@ def tile_of(kernel):
     return " ".join(TYPE_NAME.sub("", str(kernel)).split())
 
 
-def cases(main_loop, types):
+def cases(main_loop, types, device):
+    # More tiles of 128 x 256 than the device has processors, so that a persistent kernel loops.
+    side = 128 * math.ceil(math.sqrt(2.1 * device.processors))
+    shapes = [*SHAPES, (side + 52, side + 8, 400)]
     (*scalings, fast_accum), (formats, out_dtype) = main_loop, types
-    for shape, (bias, accumulate, unaligned, other) in itertools.product(SHAPES, OPTIONS):
+    for shape, (bias, accumulate, unaligned, other) in itertools.product(shapes, OPTIONS):
         yield replace(
             Case(*shape, scalings[other], formats, out_dtype, fast_accum=fast_accum, a="padded", b="padded"),
             bias=BF16 if bias else None,
@@ -81,7 +75,7 @@ def tiles(backend, main_loop):
     """For each tile, and each choice of types that has it, the cases for which it is offered."""
     found = defaultdict(lambda: defaultdict(list))
     for types in TYPES:
-        for case in cases(main_loop, types):
+        for case in cases(main_loop, types, probe(DEVICE)):
             for tile in {tile_of(route.offer.kernel) for route in routes_of(backend, case)}:
                 found[tile][types].append(case)
     return sorted(found.items())
@@ -102,3 +96,17 @@ def every_tile():
 def test_every_schedule_of_a_tile(backend, tile, offered_for):
     for case in offered_for:
         assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_the_shapes_reach_every_tile(backend, target):
+    def offered(cases):
+        return {tile_of(route.offer.kernel) for case in cases for route in routes_of(backend, case, target)}
+
+    for main_loop in MAIN_LOOPS:
+        shapes = itertools.product(
+            (1, 5, 16, 24, 40, 64, 100, 128, 200, 512, 4096), (576, 28672), (512, 14336)
+        )
+        wanted = (Case(*x, main_loop[0], out_dtype=BF16, fast_accum=main_loop[2]) for x in shapes)
+        assert offered(wanted) - offered(cases(main_loop, TYPES[0], described(target))) == set()

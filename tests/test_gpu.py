@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8dispatch import explain, fp8_gemm, quantize, registry
+from fp8dispatch import explain, fp8_gemm, quantize
 from fp8dispatch.device import probe
 from fp8dispatch.settings import BACKEND, CHECK
 from tests.support import BACKENDS, BF16, DEVICE, E4M3, Case, Problem, assert_equal, skip_if_declined
@@ -40,7 +40,7 @@ def test_our_kernels_are_available_on_hopper():
     if probe(DEVICE).arch != "sm90":
         pytest.skip("needs an SM90 GPU")
     arguments = Problem(PLAIN).arguments()
-    for name in {"cutlass", "triton", "torch"} & set(registry.backends()):
+    for name in ("cutlass", "triton", "torch"):
         assert (explanation := explain(**arguments, backend=name)).backend == name, explanation
 
 

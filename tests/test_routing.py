@@ -7,7 +7,7 @@ import pytest
 
 from fp8dispatch import explain
 from fp8dispatch.device import TARGETS
-from tests.support import BF16, GRIDS, OCP, SCALINGS, Case, routes_of
+from tests.support import BF16, E4M3, FNUZ, GRIDS, OCP, SCALINGS, Case, routes_of
 from tests.test_conformance import CASES
 
 
@@ -28,10 +28,22 @@ def for_cutlass(case):
     return set(case.formats) <= set(OCP) and k_block(case) in (None, 128)
 
 
+def for_torch_on_hopper(case):
+    if k_block(case):
+        return k_block(case) == 128 and case.formats == (E4M3, E4M3)
+    return set(case.formats) <= set(OCP) and E4M3 in case.formats
+
+
+NO_KERNEL = ("cpu", "sm75", "gfx1100")
+NO_FP8 = (*NO_KERNEL, "sm80", "sm86", "gfx90a")
+
 # (backend, target): the cases that it accepts. It declines all others.
 ACCEPTS = {
     **{("emulate", target): everything for target in TARGETS},
     **{("cutlass", target): for_cutlass if target == "sm90" else nothing for target in TARGETS},
+    **{("triton", target): nothing if target in NO_KERNEL else everything for target in TARGETS},
+    **{("torch", target): nothing for target in NO_FP8},
+    ("torch", "sm90"): for_torch_on_hopper,
 }
 
 
@@ -56,9 +68,27 @@ def test_ordinary_calls_on_hopper_run_fast_kernels_without_copies(scaling):
         assert explained(case, backend="cutlass").route.staging.notes == [], case
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm75", "gfx1100"])
+@pytest.mark.parametrize("target", NO_KERNEL)
 def test_devices_without_a_kernel_fall_back_to_the_reference(target):
     assert explained(Case(512, 512, 512), target).backend == "emulate"
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm100", "sm120", "gfx942", "gfx950"])
+def test_untimed_gpus_take_the_vendors_library_where_it_is_right(target):
+    assert explained(Case(512, 512, 512, "tensorwise", out_dtype=BF16), target).backend == "torch"
+    assert explained(Case(512, 512, 512, "blockwise", out_dtype=BF16), target).backend not in (
+        "torch",
+        "emulate",
+    )
+
+
+def test_what_cutlass_declines_still_runs_on_tensor_cores():
+    for case in (
+        Case(512, 512, 512, "blocks_of_32"),
+        Case(512, 512, 512, "blocks_of_64"),
+        Case(512, 512, 512, formats=FNUZ),
+    ):
+        assert explained(case).backend == "triton", case
 
 
 @pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
