@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 from torch.nn.functional import ScalingType
 
-from fp8dispatch import UnsupportedError, fp8_gemm
+from fp8dispatch import explain, fp8_gemm
 from fp8dispatch.device import described
 from fp8dispatch_backends import torch_mm
 from tests.support import (
@@ -238,8 +238,9 @@ def test_a_build_of_torch_without_the_kernel_is_passed_over(pose, monkeypatch):
 )
 def test_what_torch_cannot_do_is_declined(pose, gpu, case, reason):
     pose(gpu)
-    with pytest.raises(UnsupportedError, match=reason):
-        routes_of("posing", case)
+    explanation = explain(**case.arguments(), backend="posing", target="cpu")
+    assert explanation.backend is None
+    assert reason in next(row["verdict"] for row in explanation.rows() if row["backend"] == "posing")
 
 
 @pytest.mark.parametrize("scaling", SCALINGS[:2])

@@ -55,6 +55,7 @@ def check(variant, target, folder, instruction=None):
     assert re.search(instruction or INSTRUCTIONS[target], assembly), variant
     if target.startswith("sm"):
         assert ("cp.async.bulk.tensor" if variant.tile.tma else "cp.async.cg") in assembly, variant
+    assert "tt.fp_to_fp" not in ir, f"{variant}: operands must reach the tensor cores unconverted"
     loop = ir[ir.index("scf.for") : ir.index("scf.yield")]
     assert ("arith.addf" in loop) == variant.promote, f"{variant}: promotion is an addition in the loop"
 
@@ -70,6 +71,12 @@ def test_each_family_on_other_gpus(target, tmp_path):
     few_rows = replace(LARGE, m=1, scaling="rowwise")
     for case in (few_rows, LARGE, replace(LARGE, scaling="groupwise", out_dtype=E4M3)):
         check(variants(target, case)[-1], target, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm100", "sm120", "gfx942", "gfx950"])
+def test_mixed_formats_in_fine_blocks_on_other_gpus(target, tmp_path):
+    (variant,) = variants(target, Case(1, 64, 256, "blocks_of_32", (E5M2, E4M3)))
+    check(variant, target, tmp_path, r"mma\S*(e4m3\.e5m2|f8f6f4)|v_mfma_f32_\w+(fp8|bf8|f8f6f4)")
 
 
 @pytest.mark.parametrize(

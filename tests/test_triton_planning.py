@@ -3,14 +3,14 @@
 import importlib.util
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from fp8dispatch import UnsupportedError
 from fp8dispatch.device import described
 from fp8dispatch_backends.triton import Triton, interpreting
-from tests.support import BF16, E4M3, E4M3_FNUZ, GRIDS, SCALINGS, Case, routes_of
+from tests.support import BF16, E4M3, E4M3_FNUZ, E5M2, GRIDS, SCALINGS, Case, routes_of
 
 pytestmark = pytest.mark.skipif(interpreting(), reason="TRITON_INTERPRET is set")
 GPUS = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120", "gfx90a", "gfx942", "gfx950"]
@@ -58,10 +58,14 @@ def test_both_operands_come_in_a_form_that_the_gpu_multiplies(target, formats, t
 
 
 def test_a_cpu_and_sizes_past_32_bits_are_declined():
-    with pytest.raises(UnsupportedError, match="needs a GPU"):
-        best(Case(1, 1, 1), "cpu")
-    with pytest.raises(UnsupportedError, match="at most"):
-        best(Case(2**31, 1, 16))
+    assert not routes_of("triton", Case(1, 1, 1), "cpu")
+    assert not routes_of("triton", Case(2**31, 1, 16), "sm90")
+    assert routes_of("triton", Case(2**30, 1, 16), "sm90")
+
+
+def test_mixed_formats_are_widened_on_rdna4():
+    request = best(Case(64, 64, 64, formats=(E5M2, E4M3))).staging.outer
+    assert Triton().needs(request, replace(described("gfx950"), arch="gfx1201")).formats == (BF16,)
 
 
 def test_missing_software_comes_with_its_command(monkeypatch):
