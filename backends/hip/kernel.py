@@ -11,6 +11,7 @@ from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Operand
 from fp8dispatch_backends.sources import Program
 
+SOURCES = Path(__file__).parent
 ARCH = "gfx942"
 K_BLOCK = 128
 LANES = 64
@@ -76,7 +77,7 @@ class Kernel:
             "B_SCALES": self.scales[1],
             "OUT": OUTPUTS[self.out],
         }
-        return Program(Path(__file__).parent, "gemm.hip", tuple(defines.items()))
+        return Program(SOURCES, "gemm.hip", tuple(defines.items()))
 
     def __str__(self) -> str:
         tile = self.tile
