@@ -30,13 +30,13 @@ def _file_at(address: Any) -> bytes:
     """The loaded library that an address lies in."""
     info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
     ctypes.CDLL(None).dladdr(ctypes.cast(address, ctypes.c_void_p), info)
-    return info[0]
+    return info[0] or b""
 
 
 def _bind(module: ModuleType, symbol: str) -> bytes:
     """Have a module of bindings open the library from which torch gets `symbol`, and return its name."""
     file = _file_at(ctypes.CDLL("libtorch_hip.so", os.RTLD_NOLOAD)[symbol])
-    search, paths.get_library_path = paths.get_library_path, lambda *_: file  # type: ignore[assignment]
+    search, paths.get_library_path = paths.get_library_path, lambda *_: file
     try:
         module.has_symbol(symbol)  # a module opens its library once, when it is first used
     finally:

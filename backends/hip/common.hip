@@ -79,9 +79,11 @@ struct Side {
 };
 
 INLINE Side side_a(const Params& p) {
-  return {p.a, p.m, p.a_pitch, p.a_scales, p.a_number, p.a_scale_shift, p.a_scale_row_stride, p.a_scale_k_stride};
+  return {p.a, p.m, p.a_pitch, p.a_scales, p.a_number, p.a_scale_shift,
+          p.a_scale_row_stride, p.a_scale_k_stride};
 }
 
 INLINE Side side_b(const Params& p) {
-  return {p.b, p.n, p.b_pitch, p.b_scales, p.b_number, p.b_scale_shift, p.b_scale_row_stride, p.b_scale_k_stride};
+  return {p.b, p.n, p.b_pitch, p.b_scales, p.b_number, p.b_scale_shift,
+          p.b_scale_row_stride, p.b_scale_k_stride};
 }

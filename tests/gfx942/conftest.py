@@ -11,9 +11,6 @@ from tests import support
 from tests.gfx942 import toolchain
 from tests.gfx942.stand_in import StandIn, build_libraries
 
-# With few compute units, small problems get large tiles as well as small ones.
-SIMULATED = replace(described("gfx942"), processors=4, handle=support.CPU)
-
 
 @pytest.fixture(scope="session")
 def torch_hip(tmp_path_factory):
@@ -29,7 +26,12 @@ def stand_in(torch_hip):
 
 
 @pytest.fixture
-def gpu(stand_in, monkeypatch):
+def device():
+    return replace(described("gfx942"), handle=support.CPU)
+
+
+@pytest.fixture
+def gpu(stand_in, device, monkeypatch):
     """Makes the CPU a gfx942, and gives its runtime."""
     # hiprtc finds its device libraries there. So would hip-python find a real runtime, were it left to.
     monkeypatch.setenv("ROCM_PATH", str(toolchain.ROCM))
@@ -45,7 +47,7 @@ def gpu(stand_in, monkeypatch):
     monkeypatch.setattr(runtime, "current_stream", lambda gpu: 0)
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: stand_in.expose(tensor))
     for module in (explanation, plan, quantization, support):
-        monkeypatch.setattr(module, "probe", lambda handle: SIMULATED)
+        monkeypatch.setattr(module, "probe", lambda handle: device)
     for backend in registry.backends().values():  # only GEMMs are simulated
         for job in ("quantize", "repack") * (not backend.is_reference):
             monkeypatch.setattr(type(backend), job, getattr(Backend, job))

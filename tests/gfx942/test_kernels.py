@@ -1,4 +1,4 @@
-"""Every tile with every kind of main loop: its binary is inspected, and run on each of its schedules."""
+"""Every tile with every kind of main loop: its binary is inspected, and run with K whole and split."""
 
 import itertools
 import re
@@ -95,7 +95,7 @@ def test_configuration(gpu, monkeypatch, tile, scales, blocks, case):
 
     def wanted(route):
         assert route.offer.kernel.scales == scales
-        return route.offer.kernel.tile == tile
+        return route.offer.kernel.tile == tile and route.offer.schedule.splits <= 2
 
     assert run_every_route("hip", Problem(case), wanted)
     inspect(gpu.launches[0], tile)

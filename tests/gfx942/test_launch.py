@@ -13,7 +13,7 @@ from tests.support import E4M3_FNUZ, FP32, Case, Problem, assert_equal
 
 pytestmark = pytest.mark.gfx942
 
-SPLIT = Case(4, 32, 4096, formats=(E4M3_FNUZ, E4M3_FNUZ))
+SPLIT = Case(4, 32, 16384, formats=(E4M3_FNUZ, E4M3_FNUZ))
 
 
 def test_each_call_runs_on_the_stream_of_its_time(gpu, monkeypatch):

@@ -17,7 +17,7 @@ VALUES = {
 
 @functools.cache
 def _layout(size):
-    """Where each [row, k] of an operand lies among its registers' bytes, and each [register, lane] in the result."""
+    """For an operand's [row, k], its byte in the registers; for [register, lane], its result element."""
     groups = LANES // size
     row, k = np.ogrid[:size, : 8 * groups]
     lane, byte = k // 8 * size + row, k % 8

@@ -8,7 +8,7 @@ from tests.gfx942.interpreter.code_object import Register
 from tests.gfx942.interpreter.memory import Fault
 from tests.gfx942.interpreter.wave import LANES, lanes_of, mask_of, types_of
 
-# The part of a source that an SDWA instruction selects: its first bit and its mask.
+# The part of a register that an SDWA instruction selects: its first bit and its mask.
 PARTS = {f"BYTE_{i}": (8 * i, 0xFF) for i in range(4)} | {f"WORD_{i}": (16 * i, 0xFFFF) for i in range(2)}
 LOW_24 = 0xFFFFFF
 
@@ -74,7 +74,13 @@ ARITHMETIC = {
     "v_pack_b32_f16": lambda low, high: np.stack([low, high], 1).view(np.uint32)[:, 0],
     "v_mul_f32": np.multiply,
     "v_fma_f32": _fma,
+    "v_min_f32": np.fmin,
+    "v_max_f32": np.fmax,
+    "v_rcp_f32": np.reciprocal,
     "v_rcp_iflag_f32": np.reciprocal,
+    # The steps of an IEEE division. The last one is given both operands, and can just divide.
+    "v_div_fmas_f32": _fma,
+    "v_div_fixup_f32": lambda quotient, divisor, dividend: dividend / divisor,
     "v_cvt_u32_f32": lambda x: np.nan_to_num(x.astype(np.float64)).clip(0, 2**32 - 1),
     "v_cvt_f32_ubyte0": lambda x: x.view(np.uint32) & 0xFF,
 }
@@ -91,9 +97,7 @@ COMPARISONS = {
 }
 
 
-def _sources(wave, dtype, operands, dst_sel="DWORD", dst_unused=None, src0_sel="DWORD", src1_sel="DWORD"):
-    if dst_sel != "DWORD":
-        raise Fault("writing a part of a register is not modelled")
+def _sources(wave, dtype, operands, src0_sel="DWORD", src1_sel="DWORD"):
     values = []
     for operand, part in zip(operands, (src0_sel, src1_sel, "DWORD"), strict=False):
         bits = wave.bits(operand, 8 * dtype.itemsize)
@@ -112,9 +116,19 @@ def _sources(wave, dtype, operands, dst_sel="DWORD", dst_unused=None, src0_sel="
     return values
 
 
-def compute(function, wave, instruction, target, *sources, **parts):
+def _deliver(wave, target, result, dst_sel, dst_unused):
+    if dst_sel != "DWORD":
+        if dst_unused != "UNUSED_PAD":
+            raise Fault(f"{dst_unused} is not modelled")
+        first, mask = PARTS[dst_sel]
+        result = (result.view(f"u{result.itemsize}").astype(np.uint32) & mask) << first
+    wave.set_vector(target, result)
+
+
+def compute(function, wave, instruction, target, *sources, dst_sel="DWORD", dst_unused=None, **parts):
     result_type, source_type = types_of(instruction.opcode)
-    wave.set_vector(target, function(*_sources(wave, source_type, sources, **parts)).astype(result_type))
+    result = function(*_sources(wave, source_type, sources, **parts)).astype(result_type)
+    _deliver(wave, target, result, dst_sel, dst_unused)
 
 
 def compare(function, wave, instruction, target, *sources, **parts):
@@ -122,9 +136,17 @@ def compare(function, wave, instruction, target, *sources, **parts):
     wave.set_scalar(target, mask_of(holds & wave.active))
 
 
-def select(wave, instruction, target, if_clear, if_set, mask, **parts):
+def in_class(wave, instruction, target, source, classes):
+    """Bits 0 and 1 of `classes` are the NaNs, and bits 2 to 9 run from minus infinity to infinity."""
+    (x,) = _sources(wave, np.dtype(np.float32), [source])
+    rank = (x != 0).astype(np.uint32) + (abs(x) >= np.finfo(np.float32).smallest_normal) + np.isinf(x)
+    bit = np.where(np.isnan(x), x.view(np.uint32) >> 22 & 1, np.where(np.signbit(x), 5 - rank, 6 + rank))
+    wave.set_scalar(target, mask_of((wave.bits(classes) >> bit & 1).astype(bool) & wave.active))
+
+
+def select(wave, instruction, target, if_clear, if_set, mask, dst_sel="DWORD", dst_unused=None, **parts):
     if_clear, if_set = _sources(wave, np.dtype(np.uint32), (if_clear, if_set), **parts)
-    wave.set_vector(target, np.where(lanes_of(wave.scalar(mask, 64)), if_set, if_clear))
+    _deliver(wave, target, np.where(lanes_of(wave.scalar(mask, 64)), if_set, if_clear), dst_sel, dst_unused)
 
 
 def multiply_add_wide(wave, instruction, target, carry, x, y, addend):
@@ -169,6 +191,10 @@ HANDLERS = {
     "v_fmac_f32": lambda wave, instruction, target, x, y: compute(
         _fma, wave, instruction, target, x, y, target
     ),
+    "v_div_scale_f32": lambda wave, instruction, target, flag, x, *_: compute(
+        _same, wave, instruction, target, x
+    ),
+    "v_cmp_class_f32": in_class,
     "v_cndmask_b32": select,
     "v_mad_u64_u32": multiply_add_wide,
     "v_mad_i64_i32": multiply_add_wide,
