@@ -1,13 +1,14 @@
 // The kernels' arguments, and the shapes that follow from a configuration.
 //
 // The host defines TILE_M, TILE_N, TILE_K, WAVES_M, WAVES_N, STAGES, WAVES_PER_SIMD, A_FORMAT, B_FORMAT
-// (fp8 for e4m3fnuz, bf8 for e5m2fnuz), A_SCALES, B_SCALES and OUT.
+// (fp8 for e4m3fnuz, bf8 for e5m2fnuz), A_SCALES, B_SCALES and OUT_TYPE.
 #pragma once
 
 template <class T, int SIZE>
 using Vector = T __attribute__((ext_vector_type(SIZE)));
 using Chunk = Vector<long long, 2>;  // 16 FP8 values along K: a lane's share of two MFMAs
 using Quad = Vector<float, 4>;       // four neighbouring columns of one row of the result
+using Out = OUT_TYPE;
 
 // Where an operand's scales are applied.
 enum class Scales {
@@ -36,7 +37,7 @@ struct Params {
   const float* b_scales;
   float b_number;
   const void* bias;
-  OUT* out;
+  Out* out;
   Quad* partials;  // [splits, M, ceil(N / 4)], or null if K is not split
 };
 

@@ -31,15 +31,15 @@ struct Epilogue {
 
   INLINE void store(unsigned row, Quad sum) const {
     Quad result = sum * (late_scale<SCALES_A>(side_a(p), row) * scales) + bias;
-    OUT* out = p.out + row * p.out_row_stride + column * p.out_column_stride;
+    Out* out = p.out + row * p.out_row_stride + column * p.out_column_stride;
     if (p.out_in_quads && column + 4 <= p.n) {
-      auto* quad = reinterpret_cast<Vector<OUT, 4>*>(out);
+      auto* quad = reinterpret_cast<Vector<Out, 4>*>(out);
       if (p.accumulate) result += __builtin_convertvector(*quad, Quad);
-      *quad = __builtin_convertvector(result, Vector<OUT, 4>);
+      *quad = __builtin_convertvector(result, Vector<Out, 4>);
       return;
     }
     _Pragma("nounroll") for (unsigned c = column; c < smaller(column + 4, p.n); ++c) {
-      *out = static_cast<OUT>(p.accumulate ? result[0] + static_cast<float>(*out) : result[0]);
+      *out = static_cast<Out>(p.accumulate ? result[0] + static_cast<float>(*out) : result[0]);
       result = result.yzwx;
       out += p.out_column_stride;
     }

@@ -75,7 +75,7 @@ class Kernel:
             "B_FORMAT": FORMATS[self.formats[1]],
             "A_SCALES": self.scales[0],
             "B_SCALES": self.scales[1],
-            "OUT": OUTPUTS[self.out],
+            "OUT_TYPE": OUTPUTS[self.out],
         }
         return Program(SOURCES, "gemm.hip", tuple(defines.items()))
 
