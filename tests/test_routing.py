@@ -28,6 +28,10 @@ def for_cutlass(case):
     return set(case.formats) <= set(OCP) and k_block(case) in (None, 128)
 
 
+def for_hip(case):
+    return k_block(case) in (None, 128)
+
+
 def for_torch_on_hopper(case):
     if k_block(case):
         return k_block(case) == 128 and case.formats == (E4M3, E4M3)
@@ -41,6 +45,7 @@ NO_FP8 = (*NO_KERNEL, "sm80", "sm86", "gfx90a")
 ACCEPTS = {
     **{("emulate", target): everything for target in TARGETS},
     **{("cutlass", target): for_cutlass if target == "sm90" else nothing for target in TARGETS},
+    **{("hip", target): for_hip if target == "gfx942" else nothing for target in TARGETS},
     **{("triton", target): nothing if target in NO_KERNEL else everything for target in TARGETS},
     **{("torch", target): nothing for target in NO_FP8},
     ("torch", "sm90"): for_torch_on_hopper,
