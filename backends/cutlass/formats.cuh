@@ -35,11 +35,16 @@ DEVICE unsigned round_pair(float first, float second) {
   return wide | narrow;
 }
 
+// A predicated store: the compiler would branch round an `if`.
 template <Format kFormat>
-DEVICE void store_rounded(void* data, long long index, float value) {
-  if constexpr (bytes_of(kFormat) == 4) static_cast<float*>(data)[index] = value;
-  if constexpr (bytes_of(kFormat) == 2) static_cast<unsigned short*>(data)[index] = round_pair<kFormat>(value, 0);
-  if constexpr (bytes_of(kFormat) == 1) static_cast<unsigned char*>(data)[index] = round_pair<kFormat>(value, 0);
+DEVICE void store_rounded_if(bool wanted, void* target, float value) {
+  unsigned bits = kFormat == kFp32 ? __float_as_uint(value) : round_pair<kFormat>(value, 0);
+#define STORE(type) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], %2;}" ::"r"(int(wanted)), "l"(target), "r"(bits))
+  if constexpr (bytes_of(kFormat) == 4) STORE("b32");
+  if constexpr (bytes_of(kFormat) == 2) STORE("b16");
+  if constexpr (bytes_of(kFormat) == 1) STORE("b8");
+#undef STORE
 }
 
 // What an FP8 output stores. Adding `value * 0` turns an infinity, which would saturate, into NaN.

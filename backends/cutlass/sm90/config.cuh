@@ -32,6 +32,8 @@ constexpr int kPartials = PARTIALS;
 constexpr int kGranule = GRANULE;
 constexpr bool kBlockScaled = kGranule != 0;
 constexpr Format kOut = Format(OUT_FORMAT);
+// fp32 where `out` may be accumulated into, so that the sum is rounded only once; else kOut.
+constexpr Format kStaged = Format(STAGED_FORMAT);
 
 struct alignas(64) TensorMap {
   unsigned char bytes[128];
@@ -40,19 +42,19 @@ struct alignas(64) TensorMap {
 struct Params {
   long long out_p_stride, out_q_stride;
   unsigned long long p_cache_hint, q_cache_hint;
+  unsigned long long trace;
   int p_size, q_size, k_blocks;
-  // Row r of P has its scale for block k at p_scale[(r >> p_shift) * p_stride + k * p_k_stride].
+  // Row r of P has its scale for block k at (r >> p_shift) * p_stride + k * p_k_stride bytes from p_scale.
   int p_shift, p_stride, p_k_stride, q_shift, q_stride, q_k_stride;
   int bias_format, accumulate;
-  int stages;
+  int stages, stage_bytes;
   int prefetch_blocks;  // of the weight, into L2, while the previous kernel finishes
-  int late_trigger;
+  int late_trigger, prefetch_pace, ahead, turns, debug, paced;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
   int cluster_p, cluster_q, clusters_p, clusters_q, band;
   int out_by_tma;
-  int skew;
-  // stream: the blocks of a cluster each take this many blocks of K.
-  int splits, split_blocks;
+  // stream: a tile has only `rows` of its kTileP rows, and the blocks of a cluster each take part of K.
+  int rows, taller, splits, split_blocks;
 
   const float* p_scale;  // or null, for the number below
   const float* q_scale;
@@ -63,21 +65,41 @@ struct Params {
   TensorMap p_map, q_map, out_map;
 };
 
+DEVICE void mark(const Params& x, int i) {
+#if TRACE
+  if (threadIdx.x == 0 && i < 32) {
+    auto* t = reinterpret_cast<long long*>(x.trace) + (blockIdx.x + blockIdx.y * gridDim.x) * 64 + 2 * i;
+    long long g;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(g));
+    t[0] = clock64(), t[1] = g;
+  }
+#endif
+}
+
 // One side's scale grid.
 struct Grid {
-  const float* data;
+  const char* data;
   float number;
   int size, shift, stride, k_stride;
 
+  DEVICE Grid from_block(unsigned k) const {
+    return {data + uint64_t(k) * unsigned(k_stride), number, size, shift, stride, k_stride};
+  }
   // Rows past the edge repeat the last, so that nothing outside the grid is read.
-  DEVICE const float* at(int row, int k = 0) const {
-    return data + (long long)(min(row, size - 1) >> shift) * stride + (long long)k * k_stride;
+  DEVICE const float* at(int row) const {
+    const float* address;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(min(row, size - 1) >> shift), "r"(stride), "l"(data));
+    return address;
   }
   DEVICE float value(int row) const { return data ? *at(row) : number; }
 };
 
-DEVICE Grid p_grid(const Params& x) { return {x.p_scale, x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride}; }
-DEVICE Grid q_grid(const Params& x) { return {x.q_scale, x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride}; }
+DEVICE Grid p_grid(const Params& x) {
+  return {reinterpret_cast<const char*>(x.p_scale), x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride};
+}
+DEVICE Grid q_grid(const Params& x) {
+  return {reinterpret_cast<const char*>(x.q_scale), x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride};
+}
 
 DEVICE unsigned bias_bits(const Params& x, int index, int size) {
   return x.bias ? load_bits(x.bias, min(index, size - 1), x.bias_format) : 0;

@@ -32,8 +32,7 @@ class Tile:
     partials: int
     chunks: int = 1
     stages: int = 0
-    in_registers: bool = False
-    ordered: bool = False
+    trace: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Kernel:
                 if q.block[0] in (128, WHOLE) and tile.family == "tiled"
                 else 1
             )
-        staged = torch.float32 if request.accumulate and tile.family == "tiled" else request.out.dtype
+        staged = torch.float32 if request.accumulate else request.out.dtype
         return _interned(tile, p.data.dtype, q.data.dtype, request.out.dtype, staged, granule)
 
     def __str__(self) -> str:
@@ -76,13 +75,13 @@ class Kernel:
     @functools.cached_property
     def math_registers(self) -> int:
         """What the math warps get from the loading warps, or 0 if an even share is enough."""
-        if self.tile.family == "stream" or self.tile.groups == 1 or self.sum_registers <= 64:
+        if self.tile.family == "stream" or self.tile.groups == 1 or self.sum_registers <= 96:
             return 0
-        return 232 if self.tile.groups == 2 else 160
+        return 232
 
     @functools.cached_property
     def threads(self) -> int:
-        helpers = 32 if self.tile.family == "stream" else 128 if self.math_registers else 64
+        helpers = 128 if self.tile.family == "tiled" else 64
         return 128 * self.tile.groups + helpers
 
     @functools.cached_property
@@ -90,9 +89,9 @@ class Kernel:
         """The blocks that an SM's registers are made to hold."""
         if self.math_registers:
             return 1
-        warps_per_quarter = 512 // round_up(self.sum_registers + 40, 8)
+        warps_per_quarter = 512 // round_up(self.sum_registers + 48, 8)
         return max(
-            1, min(4 * warps_per_quarter // (self.threads // 32), 6 if self.tile.family == "stream" else 2)
+            1, min(4 * warps_per_quarter // (self.threads // 32), 4 if self.tile.family == "stream" else 2)
         )
 
     @property
@@ -125,12 +124,11 @@ class Kernel:
 
     def _ring_bytes(self, stages: int) -> int:
         slot = round_up(4 * (self.tile.p + self.tile.q // self.granule), 32) if self.granule else 0
-        return round_up(16 * stages, 32) + (stages + 4) * slot
+        batches = ceil_div(stages, 4) + 1
+        return 16 * (stages + batches) + 64 + 4 * batches * slot
 
     def shared_bytes(self, stages: int, splits: int = 1) -> int:
-        inbox = (
-            4 * self.tile.p * 8 * round_up(self.tile.q // 8, splits) if self.tile.family == "stream" else 0
-        )
+        inbox = 32 * self.tile.p * ceil_div(self.tile.q // 8, splits) * (splits - 1)
         return self.memory[2] + stages * self.stage_bytes + inbox
 
     @functools.cached_property
@@ -141,7 +139,7 @@ class Kernel:
             (FORMAT_NAMES[self.p_dtype] + FORMAT_NAMES[self.q_dtype]).upper(),
         )
         defines: dict[str, object] = {
-            "MMA_ATOM": f"MMA_64x{width}x32_F32{formats}_{'RS' if tile.in_registers else 'SS'}_TN",
+            "MMA_ATOM": f"MMA_64x{width}x32_F32{formats}_SS_TN",
             "GROUPS": tile.groups,
             "SLABS": tile.p // (64 * tile.groups),
             "TILE_Q": tile.q,
@@ -149,8 +147,8 @@ class Kernel:
             "PARTIALS": tile.partials,
             "GRANULE": self.granule,
             "MULTICAST": tile.family == "tiled",
-            "P_IN_REGISTERS": tile.in_registers,
-            "ORDERED": tile.ordered,
+            "TRACE": tile.trace,
+            "SCALE_BATCHES": ceil_div(stages, 4) + 1,
             "OUT_FORMAT": FORMAT_CODES[self.out_dtype],
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],
             "BOX_BYTES": self.box_bytes,

@@ -17,6 +17,7 @@ from fp8dispatch_backends.cutlass.sm90.tensor_map import descriptor
 
 # CuTe's CacheHintSm90.
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+TRACE = 0
 
 
 def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
@@ -26,7 +27,8 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     function = driver.load(kernel.program, ARCH, tile.family, gpu)
     shared_bytes = kernel.shared_bytes(schedule.stages, schedule.splits)
     cluster = schedule.cluster_p * schedule.cluster_q * schedule.splits
-    clusters_p = ceil_div(out.shape[0], tile.p * schedule.cluster_p)
+    clusters_p = schedule.tiles or ceil_div(out.shape[0], tile.p * schedule.cluster_p)
+    rows = ceil_div(out.shape[0], clusters_p) if swapped else tile.p
     clusters_q = ceil_div(out.shape[1], tile.q * schedule.cluster_q)
     if swapped:
         grid = clusters_p * cluster, clusters_q, 1
@@ -40,7 +42,7 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     )
 
     by_tma = not swapped and writes_by_tma(request)
-    p_map = descriptor(p.data, tile.p // schedule.cluster_q, TILE_K, gpu)
+    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu)
     q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu)
     out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if by_tma else b""
     k_blocks = ceil_div(request.k, TILE_K)
@@ -67,7 +69,15 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
         clusters_q=clusters_q,
         band=min(schedule.band, clusters_p),
         out_by_tma=by_tma,
-        skew=schedule.skew,
+        rows=out.shape[0] // clusters_p,
+        taller=out.shape[0] % clusters_p,
+        trace=TRACE,
+        stage_bytes=(rows + tile.q) * TILE_K,
+        prefetch_pace=schedule.pace,
+        ahead=schedule.ahead,
+        turns=1 if swapped else min(clusters_p, schedule.band),
+        debug=schedule.debug,
+        paced=schedule.paced,
         splits=schedule.splits,
         split_blocks=ceil_div(k_blocks, schedule.splits),
     )
@@ -117,4 +127,4 @@ def writes_by_tma(request: GemmRequest) -> bool:
 def _grid_fields(name: str, side: Operand) -> dict[str, int]:
     stride, k_stride = side.scale.strides if side.scale else (0, 0)
     shift = max(side.block[0].bit_length() - 1, 0)
-    return {f"{name}_shift": shift, f"{name}_stride": stride, f"{name}_k_stride": k_stride}
+    return {f"{name}_shift": shift, f"{name}_stride": 4 * stride, f"{name}_k_stride": 4 * k_stride}

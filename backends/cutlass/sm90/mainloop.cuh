@@ -1,7 +1,7 @@
 // The math warpgroups' loop over K.
 #pragma once
 
-#include "sm90/pipeline.cuh"
+#include "sm90/scales.cuh"
 
 // A thread holds, of each slab and each 8 columns j, the elements
 //   [4j + 0, 4j + 1] = row lane / 4 of its warp's 16, columns 8j + 2 (lane % 4) and the next,
@@ -22,23 +22,40 @@ DEVICE void pin(float (&values)[kCount]) {
 // `readers` blocks of a cluster share each stage.
 struct Multiplier {
   const Params& params;
-  Ring& ring;
+  Ring<kMaxStages>& ring;
+  ScaleRing& scale_ring;
   Stage* stages;
   int warp, readers;
-  Cursor cursor;
-  uint32_t fragments[4][4];
+  Cursor cursor, scale_cursor;
 
   // sums = the product over the next `blocks` stages, with block scales applied.
-  DEVICE void multiply_tile(Sums& sums, int blocks) {
-    if constexpr (kPartials == 0) {
-      accumulate_fast(sums, blocks);
-    } else {
+  // `meanwhile` is called after every few blocks.
+  template <class Work>
+  DEVICE void multiply_tile(Sums& sums, int blocks, Work meanwhile) {
+    if constexpr (kPartials == 0) accumulate_fast(sums, blocks, meanwhile);
+    else accumulate_in_batches(sums, blocks, meanwhile);
+  }
+
+  template <class Work>
+  DEVICE void accumulate_in_batches(Sums& sums, int blocks, Work meanwhile) {
 #pragma unroll
-      for (int i = 0; i < kSlabs * kTileQ / 2; ++i) sums[i / (kTileQ / 2)][i % (kTileQ / 2)] = 0.f;
-      if constexpr (kPartials > 1)
-        for (; blocks >= 4; blocks -= 4) accumulate_promoted<4>(sums);
+    for (int i = 0; i < kSlabs * kTileQ / 2; ++i) sums[i / (kTileQ / 2)][i % (kTileQ / 2)] = 0.f;
 #pragma unroll 1
-      for (; blocks > 0; --blocks) accumulate_promoted<1>(sums);
+    for (; blocks > 0; blocks -= kBatch) {
+      if (kBlockScaled) wait(scale_ring.full[scale_cursor.index], scale_cursor.phase);
+      const BlockScales* scales = scale_ring.batch(scale_cursor.index);
+      if (kPartials > 1 && blocks >= kBatch) {
+        accumulate_promoted<kBatch>(sums, scales);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < min(blocks, kBatch); ++i) accumulate_promoted<1>(sums, scales + i);
+      }
+      if (kBlockScaled) {
+        __syncwarp();
+        if (lane_index() == 0) scale_ring.empty[scale_cursor.index].arrive();
+        scale_cursor.advance(kBatchesHeld);
+      }
+      meanwhile();
     }
   }
 
@@ -47,22 +64,20 @@ struct Multiplier {
   static constexpr int kSteps = kTileK / 32;
   static constexpr int kSets = kPartials ? kPartials : 1;
 
-  DEVICE void accumulate_fast(Sums& sums, int blocks) {
+  template <class Work>
+  DEVICE void accumulate_fast(Sums& sums, int blocks, Work meanwhile) {
     int previous = 0;
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block, cursor.advance(params.stages)) {
-      wait(ring.full[cursor.stage], cursor.phase);
+      wait(ring.full[cursor.index], cursor.phase);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < kSteps * kSlabs; ++i) {
-        int step = i / kSlabs, slab = i % kSlabs;
-        mma(sums[slab], p_descriptor(slab) + 2 * step, q_descriptor(0) + 2 * step, block > 0 || step > 0,
-            cute::make_int_sequence<kChunkQ / 2>{});
-      }
+      for (int i = 0; i < kSteps * kSlabs; ++i) mma(sums[i % kSlabs], i % kSlabs, 0, i / kSlabs, block > 0 || i >= kSlabs);
       cute::warpgroup_commit_batch();
+      if (block % kBatch == kBatch - 1) meanwhile();
       cute::warpgroup_wait<1>();
       if (block > 0) release(previous);
-      previous = cursor.stage;
+      previous = cursor.index;
     }
     cute::warpgroup_wait<0>();
     release(previous);
@@ -72,61 +87,36 @@ struct Multiplier {
 
   // Straight-line code with nothing in flight at its end: ptxas serialises wgmmas that cross a loop's edge.
   template <int kBlocks>
-  DEVICE void accumulate_promoted(Sums& sums) {
+  DEVICE void accumulate_promoted(Sums& sums, const BlockScales* block_scales) {
     constexpr int kTotal = kBlocks * kUnits, kLag = kSets - 1;
     Partial partials[kSets];
-    Cursor issued[kSets];
+    int stage_of[kSets];
 #pragma unroll
     for (int i = 0; i < kTotal + kLag; ++i) {
       if (i < kTotal) {
-        if (i % kUnits == 0) wait(ring.full[cursor.stage], cursor.phase);
+        if (i % kUnits == 0) wait(ring.full[cursor.index], cursor.phase);
         issue(partials[i % kSets], i % kUnits);
-        issued[i % kSets] = cursor;
+        stage_of[i % kSets] = cursor.index;
         if (i % kUnits == kUnits - 1) cursor.advance(params.stages);
       }
       if (int done = i - kLag; done >= 0) {
         int unit = done % kUnits;
-        UnitScales scales = unit_scales(issued[done % kSets].slot, unit);  // loaded while the wgmmas run
+        UnitScales scales = unit_scales(block_scales[done / kUnits], unit);  // loaded while the wgmmas run
         if (i < kTotal) cute::warpgroup_wait<kLag>();
         else cute::warpgroup_wait<0>();
         pin(partials[done % kSets]);
-        if (unit == kUnits - 1) release(issued[done % kSets].stage);
+        if (unit == kUnits - 1) release(stage_of[done % kSets]);
         promote(sums[unit / kChunks] + unit % kChunks * (kChunkQ / 2), partials[done % kSets], scales);
       }
     }
   }
 
-
   DEVICE void issue(Partial& partial, int unit) {
-#if P_IN_REGISTERS
-    if (unit % kChunks == 0) {
-      int lane = lane_index();
-      unsigned char* row = stages[cursor.stage].p[warp_row(warp, unit / kChunks) + lane % 16];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        auto& f = fragments[step];
-        cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<cute::uint128_t*>(row)[(2 * step + lane / 16) ^ lane % 8], f[0], f[1], f[2], f[3]);
-      }
-    }
-#endif
-#if ORDERED
-    cutlass::arch::NamedBarrier::sync(256, 1 + warp / 4);
-#endif
     pin(partial);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-#if P_IN_REGISTERS
-      mma(partial, fragments[step], q_descriptor(unit % kChunks) + 2 * step, step > 0,
-          cute::make_int_sequence<kChunkQ / 2>{});
-#else
-      mma(partial, p_descriptor(unit / kChunks) + 2 * step, q_descriptor(unit % kChunks) + 2 * step, step > 0,
-          cute::make_int_sequence<kChunkQ / 2>{});
-#endif
+    for (int step = 0; step < kSteps; ++step) mma(partial, unit / kChunks, unit % kChunks, step, step > 0);
     cute::warpgroup_commit_batch();
-#if ORDERED
-    cutlass::arch::NamedBarrier::arrive(256, 1 + (warp / 4 + 1) % kGroups);
-#endif
   }
 
   // Where a scale of Q serves 8 columns or more, its products with the two rows' scales are formed ahead.
@@ -136,11 +126,11 @@ struct Multiplier {
     const float2* columns;
   };
 
-  DEVICE UnitScales unit_scales(int slot, int unit) {
+  DEVICE UnitScales unit_scales(const BlockScales& block, int unit) {
     UnitScales scales{};
     if constexpr (kBlockScaled) {
-      const float* p = ring.scales(slot).p + warp_row(warp, unit / kChunks) + lane_index() / 4;
-      const float* q = ring.scales(slot).q + unit % kChunks * kScalesQ / kChunks;
+      const float* p = block.p + warp_row(warp, unit / kChunks) + lane_index() / 4;
+      const float* q = block.q + unit % kChunks * kScalesQ / kChunks;
       scales.columns = reinterpret_cast<const float2*>(q) + lane_index() % 4;
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) {
@@ -171,24 +161,20 @@ struct Multiplier {
     else if (lane_index() == 0) ring.empty[stage].arrive();
   }
 
-  // Rows of 128 bytes, swizzled by 128, in groups of 8 that are 1024 bytes apart. Addresses count 16 bytes.
-  DEVICE uint32_t descriptor(int offset) {
-    return (cute::cast_smem_ptr_to_uint(stages) & 0x3FFFF) / 16 + cursor.stage * (sizeof(Stage) / 16) + offset / 16;
+  // One wgmma: 32 of the current stage's K.
+  DEVICE void mma(float* sums, int slab, int chunk, int step, bool add) {
+    int p_row = (warp / 4 * kSlabs + slab) * 64, q_row = kTileP + chunk * kChunkQ;
+    fma(sums, descriptor(p_row, step), descriptor(q_row, step), add, cute::make_int_sequence<kChunkQ / 2>{});
   }
-  DEVICE uint32_t p_descriptor(int slab) { return descriptor((warp / 4 * kSlabs + slab) * 64 * kTileK); }
-  DEVICE uint32_t q_descriptor(int chunk) { return descriptor((kTileP + chunk * kChunkQ) * kTileK); }
-  static DEVICE uint64_t widen(uint32_t address) { return 1ull << 62 | (1024ull / 16) << 32 | address; }
 
-#if P_IN_REGISTERS
-  template <int... kIndex>
-  static DEVICE void mma(float* sums, const uint32_t* p, uint32_t q, bool add, cute::int_sequence<kIndex...>) {
-    Mma::fma(p[0], p[1], p[2], p[3], widen(q), sums[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+  // Rows of 128 bytes, swizzled by 128, in groups of 8 that are 1024 bytes apart. Addresses count 16 bytes.
+  DEVICE uint64_t descriptor(int row, int step) {
+    uint32_t stage = (cute::cast_smem_ptr_to_uint(stages) & 0x3FFFF) / 16 + cursor.index * (sizeof(Stage) / 16);
+    return 1ull << 62 | (1024ull / 16) << 32 | uint32_t(stage + row * (kTileK / 16) + 2 * step);
   }
-  static DEVICE void mma(float* sums, uint32_t p, uint32_t q, bool add, cute::make_int_sequence<kChunkQ / 2>) {}
-#else
+
   template <int... kIndex>
-  static DEVICE void mma(float* sums, uint32_t p, uint32_t q, bool add, cute::int_sequence<kIndex...>) {
-    Mma::fma(widen(p), widen(q), sums[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+  static DEVICE void fma(float* sums, uint64_t p, uint64_t q, bool add, cute::int_sequence<kIndex...>) {
+    Mma::fma(p, q, sums[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
   }
-#endif
 };

@@ -1,4 +1,4 @@
-// The ring of stages in shared memory, and the warp that fills it.
+// The ring of operand stages in shared memory, and the warp that fills it.
 #pragma once
 
 #include "sm90/config.cuh"
@@ -8,41 +8,23 @@ struct alignas(1024) Stage {
   unsigned char q[kTileQ][kTileK];
 };
 
-// Block scales come four blocks of K at a time, which reads a row-major grid in runs of 16 bytes and a
-// column-major one in runs of 32. So their ring is longer than the operands': three slots for those that
-// come early, and one since a block is promoted after its stage has been released.
-constexpr int kScaleBatch = 4;
-constexpr int kScaleSlots = kBlockScaled ? kMaxStages + kScaleBatch : 0;
-constexpr int kScalesQ = kBlockScaled ? kTileQ / (kBlockScaled ? kGranule : 1) : 1;
+// The barriers of a ring of buffers, and a place in it.
+template <int kBuffers>
+struct Ring {
+  cutlass::arch::ClusterTransactionBarrier full[kBuffers];
+  cutlass::arch::ClusterBarrier empty[kBuffers];
 
-struct alignas(32) ScaleSlot {
-  float p[kTileP];
-  float q[kScalesQ];
-};
-
-struct alignas(32) Ring {
-  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
-  cutlass::arch::ClusterBarrier empty[kMaxStages];
-
-  // kScaleSlots of them follow this struct.
-  DEVICE ScaleSlot& scales(int slot) { return reinterpret_cast<ScaleSlot*>(this + 1)[slot]; }
-
-  // By one thread. A stage that is multicast is free when the math warps of all `readers` blocks are done.
-  DEVICE void init(int readers) {
+  DEVICE void init(int writers, int readers) {
 #pragma unroll
-    for (int stage = 0; stage < kMaxStages; ++stage) full[stage].init(1), empty[stage].init(kMathWarps * readers);
+    for (int i = 0; i < kBuffers; ++i) full[i].init(writers), empty[i].init(readers);
   }
 };
 
-constexpr int kRingBytes = sizeof(Ring) + kScaleSlots * sizeof(ScaleSlot);
-
-// A place in both rings.
 struct Cursor {
-  int stage = 0, phase = 0, slot = 0;
+  int index = 0, phase = 0;
 
-  DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, phase ^= 1;
-    if (kBlockScaled && ++slot == kScaleSlots) slot = 0;
+  DEVICE void advance(int buffers) {
+    if (++index == buffers) index = 0, phase ^= 1;
   }
 };
 
@@ -52,31 +34,29 @@ struct Share {
   unsigned short receivers = 0;  // 0: this block alone
 };
 
+// Run by one thread.
 struct Loader {
   const Params& params;
-  Ring& ring;
+  Ring<kMaxStages>& ring;
   Stage* stages;
   Share p_share, q_share;
+  int turn;
   Cursor cursor;
 
-  // By the whole warp: blocks [k_begin, k_end) of the tile at (p, q).
+  // Blocks [k_begin, k_end) of the tile at (p, q).
   DEVICE void load_tile(int p, int q, int k_begin, int k_end) {
+    int due = k_begin + turn;
+#pragma unroll 1
     for (int k = k_begin; k < k_end; ++k, cursor.advance(params.stages)) {
-      wait(ring.empty[cursor.stage], cursor.phase ^ 1);
-      auto& full = ring.full[cursor.stage];
-      bool gathers = kBlockScaled && (k - k_begin) % kScaleBatch == 0;
-      if (cute::elect_one_sync()) {
-        if (gathers) full.expect_transaction(sizeof(Stage));
-        else full.arrive_and_expect_tx(sizeof(Stage));
-        load(params.p_map, params.p_cache_hint, stages[cursor.stage].p, p_share, p, k);
-        load(params.q_map, params.q_cache_hint, stages[cursor.stage].q, q_share, q, k);
-      }
-      if (gathers) {
-        gather_scales(p, q, k, k_end);
-        // Each lane holds the barrier open until its copies have landed; only then comes the arrival.
-        cutlass::arch::cpasync_barrier_arrive(barrier());
-        __syncwarp();
-        if (cute::elect_one_sync()) full.arrive();
+      wait(ring.empty[cursor.index], cursor.phase ^ 1);
+      ring.full[cursor.index].arrive_and_expect_tx(params.stage_bytes);
+      if (MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
+      load(params.p_map, params.p_cache_hint, stages[cursor.index].p, p_share, p, k);
+      if (!MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
+      if (params.ahead && k == due) {
+        due += params.turns;
+        if (k + params.ahead < k_end)
+          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(MULTICAST ? &params.q_map : &params.p_map, (k + params.ahead) * kTileK, MULTICAST ? q + q_share.first_row : p);
       }
     }
   }
@@ -84,44 +64,33 @@ struct Loader {
   // A block must outlive the last arrivals that the others of its cluster send it.
   DEVICE void drain() {
     for (int i = 0; i < params.stages; ++i, cursor.advance(params.stages))
-      wait(ring.empty[cursor.stage], cursor.phase ^ 1);
+      wait(ring.empty[cursor.index], cursor.phase ^ 1);
   }
 
  private:
-  DEVICE uint64_t* barrier() { return reinterpret_cast<uint64_t*>(&ring.full[cursor.stage]); }
-
   DEVICE void load(const TensorMap& map, uint64_t hint, unsigned char (*tile)[kTileK], Share share, int row, int k) {
-    if (share.receivers)
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier(), share.receivers, hint, tile[share.first_row],
-                                             k * kTileK, row + share.first_row);
+    auto* barrier = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
+    if (MULTICAST && share.receivers)
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint, tile[share.first_row], k * kTileK,
+                                             row + share.first_row);
     else
-      cute::SM90_TMA_LOAD_2D::copy(&map, barrier(), hint, tile, k * kTileK, row);
-  }
-
-  DEVICE void gather_scales(int p, int q, int k, int k_end) {
-    int ahead = lane_index() % kScaleBatch, slot = cursor.slot + ahead;
-    if (k + ahead >= k_end) return;
-    ScaleSlot& scales = ring.scales(slot < kScaleSlots ? slot : slot - kScaleSlots);
-    gather<kTileP, 1>(scales.p, p_grid(params), p, k + ahead);
-    gather<kScalesQ, kGranule>(scales.q, q_grid(params), q, k + ahead);
-  }
-
-  template <int kCount, int kStep>
-  static DEVICE void gather(float* target, Grid grid, int first_row, int k) {
-    constexpr int kAtOnce = 32 / kScaleBatch;
-#pragma unroll 4
-    for (int first = 0; first < kCount; first += kAtOnce) {
-      int i = first + lane_index() / kScaleBatch;
-      if (kCount % kAtOnce == 0 || i < kCount) copy_async(target + i, grid.at(first_row + i * kStep, k));
-    }
+      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, tile, k * kTileK, row);
   }
 };
 
-// By the loading warp, before the previous kernel has finished: start the weight on its way into L2.
-DEVICE void prefetch_weight(const Params& params, const TensorMap& weight, int row, int k_begin, int k_end) {
-  if (!cute::elect_one_sync()) return;
-  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.p_map));
-  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.q_map));
-  for (int k = k_begin; k < min(k_end, k_begin + params.prefetch_blocks); ++k)
+DEVICE void prefetch_descriptor(const TensorMap& map) {
+  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+}
+
+// Run by one thread while the previous kernel finishes: draws the weight into L2 at about the memory's
+// pace. It stops when the first stage has arrived or is on its way, as prefetches would hold up the loads.
+DEVICE void prefetch_weight(const Params& params, const TensorMap& weight, const cutlass::arch::ClusterBarrier& loading, int row,
+                            int k_begin, int k_end) {
+  for (int k = k_begin; k < min(k_end, k_begin + params.prefetch_blocks) && !loading.test_wait(0); ++k) {
     cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&weight, k * kTileK, row);
+    if (k > k_begin) {
+      long long start = clock64();
+      while (clock64() - start < params.prefetch_pace && !loading.test_wait(0));
+    }
+  }
 }

@@ -12,5 +12,9 @@ class Schedule(NamedTuple):
     prefetch_blocks: int = 4
     evict_weight: bool = False
     late_trigger: bool = False
-    skew: int = 0
+    tiles: int = 0
+    pace: int = 400
+    ahead: int = 0
+    debug: int = 0
+    paced: int = 0
     overlapped: bool = True

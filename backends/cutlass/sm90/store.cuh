@@ -4,8 +4,6 @@
 
 #include "sm90/mainloop.cuh"
 
-// A 16-bit `out` that is accumulated into is staged in fp32, to be rounded only once.
-constexpr Format kStaged = Format(STAGED_FORMAT);
 constexpr int kStagedBytes = bytes_of(kStaged);
 // A box is 16 rows of kBoxBytes, swizzled by that width. A warp's buffer holds kBoxes of them.
 constexpr int kBoxBytes = BOX_BYTES;
@@ -16,8 +14,8 @@ constexpr int kBoxesPerSlab = kTileQ / kBoxColumns;
 struct alignas(8 * kBoxBytes) Box {
   unsigned char bytes[16 * kBoxBytes];
 
-  DEVICE unsigned char* at(int row, int column) {
-    int offset = row * kBoxBytes + column * kStagedBytes;
+  DEVICE unsigned char* at(unsigned row, unsigned column) {
+    unsigned offset = row * kBoxBytes + column * kStagedBytes;
     return bytes + (offset ^ (offset / 128 % (kBoxBytes / 16) * 16));
   }
 
@@ -47,58 +45,92 @@ struct alignas(8 * kBoxBytes) Box {
 
   // For an `out` that TMA cannot address or add to. Neighbouring lanes write neighbouring columns.
   DEVICE void write_by_lanes(const Params& params, int p, int q, int p_end) {
-    constexpr int kBatch = 8;  // what is accumulated into is read this far ahead of the writes
+    constexpr int kWidth = kBoxColumns < 32 ? kBoxColumns : 32, kRowStep = 32 / kWidth;
+    constexpr int kAhead = 4;  // what is accumulated into is read this far ahead of the writes
+    const long long step = kRowStep * params.out_p_stride;
+    const int rows = min(16, p_end - p), columns = min(kBoxColumns, params.q_size - q);
 #pragma unroll 1
-    for (int first = lane_index(); first < 16 * kBoxColumns; first += 32 * kBatch) {
-      float old[kBatch] = {};
+    for (int column = unsigned(lane_index()) % kWidth; column < columns; column += kWidth) {
+      int row = unsigned(lane_index()) / kWidth;
+      long long index = (p + row) * params.out_p_stride + (q + column) * params.out_q_stride;
+#pragma unroll 1
+      for (; row < rows; row += kAhead * kRowStep, index += kAhead * step) {
+        float old[kAhead] = {};
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        int element = first + i % kBatch * 32, row = element / kBoxColumns, column = element % kBoxColumns;
-        if (p + row >= p_end || q + column >= params.q_size) continue;
-        long long index = (p + row) * params.out_p_stride + (q + column) * params.out_q_stride;
-        if (i < kBatch) {
-          if (kStaged == kFp32 && params.accumulate) old[i] = load_as_float(params.out, index, kOut);
-        } else if constexpr (kStagedBytes == 4) {
-          store_rounded<kOut>(params.out, index, *reinterpret_cast<float*>(at(row, column)) + old[i % kBatch]);
-        } else if constexpr (kStagedBytes == 2) {
-          static_cast<unsigned short*>(params.out)[index] = *reinterpret_cast<unsigned short*>(at(row, column));
-        } else {
-          static_cast<unsigned char*>(params.out)[index] = *at(row, column);
-        }
+        for (int i = 0; i < kAhead; ++i)
+          if (kStaged == kFp32 && params.accumulate && row + i * kRowStep < rows)
+            old[i] = load_as_float(params.out, index + i * step, kOut);
+#pragma unroll
+        for (int i = 0; i < kAhead; ++i)
+          if (row + i * kRowStep < rows) store(params.out, index + i * step, at(row + i * kRowStep, column), old[i]);
       }
     }
   }
+
+  static DEVICE void store(void* out, long long index, const unsigned char* staged, float old) {
+    if constexpr (kStagedBytes == 4) 
+      store_rounded_if<kOut>(true, static_cast<char*>(out) + index * bytes_of(kOut), *reinterpret_cast<const float*>(staged) + old);
+    if constexpr (kStagedBytes == 2) static_cast<uint16_t*>(out)[index] = *reinterpret_cast<const uint16_t*>(staged);
+    if constexpr (kStagedBytes == 1) static_cast<uint8_t*>(out)[index] = *staged;
+  }
 };
 
-// Until TMA has read this warp's boxes they may be neither refilled nor given up. Lane 0 issued the writes.
-DEVICE void wait_for_boxes() {
-  cute::tma_store_wait<0>();
-  __syncwarp();
-}
+// A warp's tiles on their way out, in as many rounds each as its buffer needs.
+struct Writer {
+  const Params& params;
+  Box (&boxes)[kBoxes];
+  int warp;
+  int p, q, next = kTotal;  // the tile in the buffer, and its first box that is still to be written
 
-// The warp's part of the tile at (p, q), in as many rounds as its buffer needs.
-DEVICE void store_tile(const Params& params, const Sums& sums, Box (&boxes)[kBoxes], int warp, int p, int q) {
-  constexpr int kTotal = kSlabs * kBoxesPerSlab;
-  auto row_of = [&](int box) { return p + warp_row(warp, box / kBoxesPerSlab); };
-  auto column_of = [&](int box) { return q + box % kBoxesPerSlab * kBoxColumns; };
+  static constexpr int kTotal = kSlabs * kBoxesPerSlab;
+
+  DEVICE void stage(const Sums& sums, int tile_p, int tile_q) {
 #pragma unroll
-  for (int first = 0; first < kTotal; first += kBoxes) {
-    const int end = first + kBoxes < kTotal ? first + kBoxes : kTotal;
-    wait_for_boxes();
+    for (int first = 0; first < kTotal; first += kBoxes) {
+      write_up_to(first ? first : kTotal);
+      wait_for_buffer();
 #pragma unroll
-    for (int box = first; box < end; ++box)
-      boxes[box - first].fill(sums[box / kBoxesPerSlab] + box % kBoxesPerSlab * (kBoxColumns / 2));
-    keep_order();
-    cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
-    __syncwarp();
-    if (!params.out_by_tma) {
-#pragma unroll 1
-      for (int box = first; box < end; ++box)
-        boxes[box - first].write_by_lanes(params, row_of(box), column_of(box), params.p_size);
-    } else if (lane_index() == 0) {
-#pragma unroll
-      for (int box = first; box < end; ++box) boxes[box - first].write_by_tma(params, row_of(box), column_of(box));
-      cute::tma_store_arrive();
+      for (int box = first; box < first + kBoxes && box < kTotal; ++box)
+        boxes[box - first].fill(sums[box / kBoxesPerSlab] + box % kBoxesPerSlab * (kBoxColumns / 2));
+      keep_order();
+      cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
+      __syncwarp();
+      p = tile_p, q = tile_q, next = first;
     }
   }
-}
+
+  DEVICE void write_up_to(int end) {
+    if (next >= end) return;
+    if (!params.out_by_tma) {
+#pragma unroll 1
+      for (int box = next; box < end; ++box) boxes[box % kBoxes].write_by_lanes(params, row_of(box), column_of(box), params.p_size);
+    } else if (lane_index() == 0 && params.debug != 1) {
+#pragma unroll 1
+      for (int box = next; box < end; ++box) write_by_tma(box);
+      cute::tma_store_arrive();
+    }
+    next = end;
+  }
+
+  DEVICE void write_some(int count) {
+    if (!params.out_by_tma || next == kTotal) return;
+    int end = min(next + count, kTotal);
+    if (lane_index() == 0) {
+#pragma unroll 1
+      for (int box = next; box < end; ++box) write_by_tma(box);
+      cute::tma_store_arrive();
+    }
+    next = end;
+  }
+
+  // Until TMA has read the boxes they may be neither refilled nor given up. Lane 0 issued the writes.
+  DEVICE void wait_for_buffer() {
+    cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+ private:
+  DEVICE int row_of(int box) { return p + warp_row(warp, box / kBoxesPerSlab); }
+  DEVICE int column_of(int box) { return q + box % kBoxesPerSlab * kBoxColumns; }
+  DEVICE void write_by_tma(int box) { boxes[box % kBoxes].write_by_tma(params, row_of(box), column_of(box)); }
+};

@@ -1,9 +1,10 @@
 // The kernel for few rows, where the time is that of reading the weight. The operands are swapped: P is
-// the weight and Q the activation, so that a tile can be as narrow as 8 rows of the result.
+// the weight and Q the activation, so that a tile can be as narrow as 8 rows of the result. An SM can draw
+// only so much from memory, so tiles are cut to whatever height gives every SM the same share.
 //
 // The blocks of a cluster split K. Each warp's sums are cut into pieces of 8 columns, and each piece has an
-// owner among those blocks, to whose shared memory the others send theirs. The owner adds them in the order
-// of K, so the bits do not depend on timing, and there is no workspace.
+// owner among those blocks, to whose shared memory the others send theirs. The owner adds them in a fixed
+// order, so the bits do not depend on timing, and there is no workspace.
 #include "sm90/mainloop.cuh"
 
 static_assert(kSlabs == 1);
@@ -12,103 +13,145 @@ constexpr int kPieces = kTileQ / 8;
 struct Shared {
   float q_scales[kTileQ];
   cutlass::arch::ClusterTransactionBarrier received[8];  // one for each math warp
-  Ring ring;
+  Ring<kMaxStages> ring;
+  cutlass::arch::ClusterBarrier loading;
+  ScaleRing scale_ring;
 };
-
-constexpr int kStagesOffset = (sizeof(Shared) - sizeof(Ring) + kRingBytes + 1023) / 1024 * 1024;
-static_assert(kStagesOffset == STAGES_OFFSET, "kernel.py counts shared memory differently");
+static_assert(sizeof(Shared) + kScaleBytes <= STAGES_OFFSET, "kernel.py counts shared memory differently");
 
 struct Work {
-  int p, q, rank, k_begin, k_end, pieces;
+  int tile, p, rows, q, rank, k_begin, k_end;
 
   DEVICE explicit Work(const Params& params)
-      : p(cute::cluster_id_in_grid().x * kTileP),
+      : tile(cute::cluster_id_in_grid().x),
+        p(tile * params.rows + min(tile, params.taller)),
+        rows(params.rows + (tile < params.taller)),
         q(blockIdx.y * kTileQ),
         rank(cute::block_rank_in_cluster()),
         k_begin(rank * params.split_blocks),
-        k_end(min(k_begin + params.split_blocks, params.k_blocks)),
-        pieces(min(kPieces, (params.q_size - q + 7) / 8)) {}
+        k_end(min(k_begin + params.split_blocks, params.k_blocks)) {}
 };
 
-DEVICE void send(float4* target, const void* barrier, int rank, const float* values) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-          cute::set_block_rank(cute::cast_smem_ptr_to_uint(target), rank)),
-      "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(barrier), rank)), "f"(values[0]), "f"(values[1]),
-      "f"(values[2]), "f"(values[3])
-      : "memory");
-}
+// One warp's exchange with the same warp of the other blocks. Piece j belongs to block (warp + j) % splits.
+struct Exchange {
+  cutlass::arch::ClusterTransactionBarrier& received;
+  float4* inbox;  // [j / splits][the sender's distance from the owner - 1][lane]
+  int rank, splits, first_owner, pieces;
+  unsigned owned = 0;  // a bit for each piece
 
-DEVICE void compute_tile(const Params& params, const Work& work, Shared& shared, Stage* stages, int warp) {
-  // Piece j belongs to block (warp + j) % splits. Its inbox, after the stages, is [warp][j / splits][sender][lane].
-  const int lane = lane_index(), splits = params.splits;
-  const int first_owner = warp % splits, first_owned = (work.rank + splits - first_owner) % splits;
-  const int owned = (work.pieces - first_owned + splits - 1) / splits;
-  float4* inbox = reinterpret_cast<float4*>(stages + params.stages) + lane;
-  inbox += warp * ((kPieces + splits - 1) / splits) * splits * 32;
-  if (lane == 0) shared.received[warp].arrive_and_expect_tx(owned * (splits - 1) * 32 * sizeof(float4));
-
-  // The epilogue's inputs are fetched while the first stage is on its way.
-  wait_for_previous_kernel();
-  const int row = work.p + warp_row(warp, 0) + lane / 4;
-  float row_scale[2], out_scale = out_scale_value(params);
-  unsigned bias[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    row_scale[i] = kBlockScaled ? 1.f : p_grid(params).value(row + 8 * i);
-    bias[i] = bias_bits(params, row + 8 * i, params.p_size);
+  DEVICE Exchange(const Params& params, const Work& work, Shared& shared, Stage* stages, int warp)
+      : received(shared.received[warp]), rank(work.rank), splits(params.splits), first_owner(unsigned(warp) % splits) {
+    pieces = min(kPieces, (params.q_size - work.q + 7) / 8);
+    inbox = reinterpret_cast<float4*>(stages + params.stages) + lane_index();
+    inbox += warp * (unsigned(kPieces + splits - 1) / splits) * (splits - 1) * 32;
+    for (int j = rank - first_owner; j < pieces; j += splits) owned |= j >= 0 ? 1u << j : 0;
+    if (lane_index() == 0) received.arrive_and_expect_tx(__popc(owned) * (splits - 1) * 32 * sizeof(float4));
   }
-  float q_scale = kBlockScaled ? 1.f : q_grid(params).value(work.q + threadIdx.x);
 
-  Sums sums;
-  Multiplier{params, shared.ring, stages, warp, 1}.multiply_tile(sums, work.k_end - work.k_begin);
-
-  if (splits > 1) cute::cluster_wait();  // the others' barriers exist
-  float4* slot = inbox + work.rank * 32;
+  // Afterwards the pieces that this block owns hold the whole sums.
+  DEVICE void reduce(float* sums) {
+    float4* slots = inbox;
 #pragma unroll
-  for (int j = 0, owner = first_owner; j < kPieces; ++j) {
-    const float* piece = sums[0] + 4 * j;
-    if (j >= work.pieces) continue;
-    if (owner == work.rank) *slot = {piece[0], piece[1], piece[2], piece[3]};
-    else send(slot, &shared.received[warp], owner, piece);
-    if (++owner == splits) owner = 0;
-    if (owner == first_owner) slot += splits * 32;
-  }
-  if (threadIdx.x < kTileQ) shared.q_scales[threadIdx.x] = q_scale;
-  keep_order();
-  cutlass::arch::NamedBarrier::sync(32 * kMathWarps, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
-  wait(shared.received[warp], 0);
-
-#pragma unroll 2
-  for (int j = first_owned; j < work.pieces; j += splits, inbox += splits * 32) {
-    float total[4] = {};
-    for (int sender = 0; sender < splits; ++sender) {
-      float4 part = inbox[sender * 32];
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    for (int j = 0, owner = first_owner; j < kPieces; ++j) {
+      int distance = rank - owner + (rank < owner ? splits : 0);
+      if (j < pieces && distance) send(slots + (distance - 1) * 32, owner, sums + 4 * j);
+      if (++owner == splits) owner = 0;
+      if (owner == first_owner) slots += (splits - 1) * 32;
     }
+    wait(received, 0);
+    slots = inbox;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      int p = row + i / 2 * 8, column = 8 * j + lane % 4 * 2 + i % 2, q = work.q + column;
-      if (p >= params.p_size || q >= params.q_size) continue;
-      long long index = p * params.out_p_stride + q * params.out_q_stride;
-      float value = fmaf(total[i] * shared.q_scales[column], row_scale[i / 2], bits_to_float(bias[i / 2], params.bias_format));
-      if constexpr (bytes_of(kOut) == 1) value = divide_for_fp8(value, out_scale);
-      else if (params.accumulate) value += load_as_float(params.out, index, kOut);
-      store_rounded<kOut>(params.out, index, value);
+    for (int j = 0; j < kPieces; ++j) {
+      if (!(owned >> j & 1)) continue;
+#pragma unroll 1
+      for (int sender = 1; sender < splits; ++sender, slots += 32) {
+        float4 part = *slots;
+        sums[4 * j] += part.x, sums[4 * j + 1] += part.y, sums[4 * j + 2] += part.z, sums[4 * j + 3] += part.w;
+      }
     }
   }
-}
+
+  DEVICE void send(float4* slot, int owner, const float* piece) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+                 :
+                 : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), owner)),
+                   "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&received), owner)), "f"(piece[0]),
+                   "f"(piece[1]), "f"(piece[2]), "f"(piece[3])
+                 : "memory");
+  }
+};
+
+// A thread's two rows of P in the result. All is worked out while the first stage is on its way, since
+// whatever follows the last stage adds to the kernel's time.
+struct Output {
+  const Params& params;
+  const float2* q_scales;
+  char* rows[2];
+  long long column_bytes;
+  int columns[2];  // how many there are from this thread's first; none in a row outside the tile
+  float row_scales[2], biases[2], out_scale;
+
+  DEVICE Output(const Params& params, const Work& work, Shared& shared, int warp)
+      : params(params), q_scales(reinterpret_cast<float2*>(shared.q_scales) + lane_index() % 4) {
+    const int column = work.q + lane_index() % 4 * 2;
+    column_bytes = params.out_q_stride * bytes_of(kOut);
+    float q_scale = kBlockScaled ? 1.f : q_grid(params).value(work.q + threadIdx.x);
+    unsigned bias[2];
+    out_scale = out_scale_value(params);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      int in_tile = warp_row(warp, 0) + lane_index() / 4 + 8 * i, row = work.p + in_tile;
+      rows[i] = static_cast<char*>(params.out) + row * params.out_p_stride * bytes_of(kOut) + column * column_bytes;
+      columns[i] = in_tile < work.rows ? params.q_size - column : 0;
+      row_scales[i] = kBlockScaled ? 1.f : p_grid(params).value(row);
+      bias[i] = bias_bits(params, row, params.p_size);
+      asm volatile("" : "+l"(rows[i]), "+r"(columns[i]));  // or the compiler would sink them below the main loop
+    }
+    for (int i = 0; i < 2; ++i) biases[i] = bits_to_float(bias[i], params.bias_format);
+    if constexpr (!kBlockScaled) {
+      if (threadIdx.x < kTileQ) shared.q_scales[threadIdx.x] = q_scale;
+      keep_order();
+      cutlass::arch::NamedBarrier::sync(32 * kMathWarps, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
+      keep_order();
+    }
+  }
+
+  // Free of branches, so that the pieces' instructions interleave.
+  DEVICE void write(float* sums, unsigned owned) {
+    auto each_element = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kTileQ / 2; ++i) {
+        int row = i / 2 % 2, column = i / 4 * 8 + i % 2;
+        visit(i, row, rows[row] + column * column_bytes, (owned >> i / 4 & 1) && column < columns[row]);
+      }
+    };
+    each_element([&](int i, int row, char*, bool) {
+      float2 scales = kBlockScaled ? float2{1.f, 1.f} : q_scales[i / 4 * 4];
+      sums[i] = fmaf(sums[i] * (i % 2 ? scales.y : scales.x), row_scales[row], biases[row]);
+      if (bytes_of(kOut) == 1) sums[i] = divide_for_fp8(sums[i], out_scale);
+    });
+    if (kStaged == kFp32 && params.accumulate)
+      each_element([&](int i, int, char* target, bool exists) { sums[i] += exists ? load_as_float(target, 0, kOut) : 0.f; });
+    each_element([&](int i, int, char* target, bool exists) { store_rounded_if<kOut>(exists, target, sums[i]); });
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  auto* stages = reinterpret_cast<Stage*>(memory + kStagesOffset);
+  auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
+  mark(params, 0);
   const int warp = warp_index();
   const Work work(params);
 
-  if (warp == kMathWarps) prefetch_weight(params, params.p_map, work.p, work.k_begin, work.k_end);
+  if (warp == kMathWarps && cute::elect_one_sync()) {
+    prefetch_descriptor(params.p_map), prefetch_descriptor(params.q_map);
+    shared.ring.init(1, kMathWarps);
+    shared.loading.init(1);
+    cutlass::arch::fence_barrier_init();
+  }
   if (warp == 0 && cute::elect_one_sync()) {
-    shared.ring.init(1);
+    if (kBlockScaled) shared.scale_ring.init(32, kMathWarps);
 #pragma unroll
     for (int i = 0; i < kMathWarps; ++i) shared.received[i].init(1);
     cutlass::arch::fence_barrier_init();
@@ -116,13 +159,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   __syncthreads();
   if (params.splits > 1) cute::cluster_arrive_relaxed();
 
-  if (warp == kMathWarps) {
+  if (warp < kMathWarps) {
+    Exchange exchange(params, work, shared, stages, warp);
+    if (params.splits > 1) cute::cluster_wait();  // the others' barriers exist
+    mark(params, 1);
     wait_for_previous_kernel();
-    if (!params.late_trigger) let_next_kernel_start();
-    Loader{params, shared.ring, stages}.load_tile(work.p, work.q, work.k_begin, work.k_end);
-    let_next_kernel_start();
-    if (params.splits > 1) cute::cluster_wait();
-  } else {
-    compute_tile(params, work, shared, stages, warp);
+    mark(params, 2);
+    Output output(params, work, shared, warp);
+#if TRACE
+    wait(shared.ring.full[0], 0);
+#endif
+    mark(params, 3);
+    Sums sums;
+    Multiplier{params, shared.ring, shared.scale_ring, stages, warp, 1}.multiply_tile(sums, work.k_end - work.k_begin, [] {});
+    mark(params, 5);
+    if (params.splits > 1) exchange.reduce(sums[0]);
+    mark(params, 6);
+    output.write(sums[0], exchange.owned);
+    mark(params, 4);
+    return;
   }
+  if (warp == kMathWarps) {
+    if (cute::elect_one_sync()) {
+      wait_for_previous_kernel();
+      shared.loading.arrive();
+      if (!params.late_trigger) let_next_kernel_start();
+      Loader{params, shared.ring, stages}.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      let_next_kernel_start();
+    }
+  } else {
+    if (cute::elect_one_sync()) prefetch_weight(params, params.p_map, shared.loading, work.p, work.k_begin, work.k_end);
+    if constexpr (kBlockScaled) {
+      __syncwarp();
+      wait_for_previous_kernel();
+      ScaleLoader<32>{params, shared.scale_ring, lane_index()}.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+  }
+  __syncwarp();
+  if (params.splits > 1) cute::cluster_wait();
 }

@@ -8,7 +8,7 @@
 
 // If not 0, the loading warpgroup gives its registers to the math warpgroups, which then have this many.
 constexpr int kMathRegisters = MATH_REGISTERS;
-constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
+constexpr int kLoaderRegisters = 40;
 
 constexpr int kFactorThreads = THREADS - 32 * (kMathWarps + 1);
 
@@ -22,13 +22,14 @@ struct Factors {
 };
 
 struct Shared {
-  Box boxes[kMathWarps][kBoxes];
   Factors factors;
-  Ring ring;
+  Ring<kMaxStages> ring;
+  cutlass::arch::ClusterBarrier loading;
+  ScaleRing scale_ring;
 };
-
-constexpr int kStagesOffset = (sizeof(Shared::boxes) + (sizeof(Factors) + 31) / 32 * 32 + kRingBytes + 1023) / 1024 * 1024;
-static_assert(kStagesOffset == STAGES_OFFSET, "kernel.py counts shared memory differently");
+// Then come the block scales, each math warp's output boxes, and the stages.
+using Boxes = Box[kBoxes];
+static_assert(sizeof(Shared) + kScaleBytes + kMathWarps * sizeof(Boxes) <= STAGES_OFFSET, "kernel.py counts shared memory differently");
 
 // One scale for all of P is folded into the columns', which saves a pass over the sums.
 DEVICE bool scales_rows(const Params& params) { return !kBlockScaled && params.p_stride != 0; }
@@ -46,24 +47,34 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
     q_share.receivers = ((1 << params.cluster_p) - 1) << (scheduler.rank_q() * params.cluster_p);
   }
   Tile tile = scheduler.tile();
-  prefetch_weight(params, params.q_map, tile.q + q_share.first_row, 0, params.k_blocks);
+  prefetch_descriptor(params.p_map), prefetch_descriptor(params.q_map);
   wait_for_previous_kernel();
+  shared.loading.arrive();
   if (!params.late_trigger) let_next_kernel_start();
-  Loader loader{params, shared.ring, stages, p_share, q_share};
+  Loader loader{params, shared.ring, stages, p_share, q_share, tile.p / (kTileP * params.cluster_p) % params.turns};
   for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
     loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
   let_next_kernel_start();
   if (p_share.receivers | q_share.receivers) loader.drain();
 }
 
-DEVICE void load_factors(const Params& params, Factors& factors) {
-  if (params.out_by_tma) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&params.out_map));
+DEVICE void load_factors(const Params& params, Shared& shared) {
+  Factors& factors = shared.factors;
+  if (warp_index() == kMathWarps + 3 && cute::elect_one_sync()) {
+    Scheduler scheduler{params};
+    int row = scheduler.tile().q + scheduler.rank_p() * (kTileQ / params.cluster_p);
+    if (params.out_by_tma) prefetch_descriptor(params.out_map);
+    prefetch_weight(params, params.q_map, shared.loading, row, 0, params.k_blocks);
+  }
+  __syncwarp();
   wait_for_previous_kernel();
   constexpr int kRounds = (kTileQ + kFactorThreads - 1) / kFactorThreads;
   const int thread = threadIdx.x - 32 * (kMathWarps + 1);
+  ScaleLoader<kFactorThreads> scale_loader{params, shared.scale_ring, thread};
   int phase = 0;
   for (Scheduler scheduler{params}; scheduler.has_tile(); scheduler.advance(), phase ^= 1) {
     Tile tile = scheduler.tile();
+    if (kBlockScaled) scale_loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
     wait(factors.empty, phase ^ 1);
     // Every load is issued before the first is used: a short tile is over in two trips to memory.
     if (scales_rows(params)) {
@@ -125,38 +136,47 @@ DEVICE void apply_factors(const Params& params, const Factors& factors, Sums& su
 }
 
 DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, int warp) {
-  Multiplier multiplier{params, shared.ring, stages, warp, params.cluster_p * params.cluster_q};
+  Multiplier multiplier{params, shared.ring, shared.scale_ring, stages, warp, params.cluster_p * params.cluster_q};
+  Writer writer{params, reinterpret_cast<Boxes*>(stages)[warp - kMathWarps], warp};
+  mark(params, 1);
   wait_for_previous_kernel();
-#if ORDERED
-  if (warp / 4 == kGroups - 1) cutlass::arch::NamedBarrier::arrive(256, 1);
+  mark(params, 2);
+#if TRACE
+  wait(shared.ring.full[0], 0);
 #endif
-  if (params.skew && warp >= 4) {
-    wait(shared.ring.full[0], 0);
-    long long start = clock64();
-    while (clock64() - start < params.skew * (warp / 4));
-  }
-  int phase = 0;
-  for (Scheduler scheduler{params}; scheduler.has_tile(); scheduler.advance(), phase ^= 1) {
+  mark(params, 3);
+  int phase = 0, at = 5;
+  for (Scheduler scheduler{params}; scheduler.has_tile(); phase ^= 1) {
     Sums sums;
-    multiplier.multiply_tile(sums, params.k_blocks);
+    multiplier.multiply_tile(sums, params.k_blocks, [&] { writer.write_some(params.paced); });
+    mark(params, at++);
+    scheduler.advance();
     wait(shared.factors.full, phase);
     Tile tile = shared.factors.tile;
-    apply_factors(params, shared.factors, sums, warp);
+    if (params.debug != 2) apply_factors(params, shared.factors, sums, warp);
     __syncwarp();
     if (lane_index() == 0) shared.factors.empty.arrive();
-    store_tile(params, sums, shared.boxes[warp], warp, tile.p, tile.q);
+    mark(params, at++);
+    if (params.debug == 2) continue;
+    writer.stage(sums, tile.p, tile.q);
+    if (!params.paced || !scheduler.has_tile()) writer.write_up_to(Writer::kTotal);
+    mark(params, at++);
   }
-  wait_for_boxes();
+  writer.wait_for_buffer();
+  mark(params, 4);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  auto* stages = reinterpret_cast<Stage*>(memory + kStagesOffset);
+  auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
+  mark(params, 0);
   int warp = warp_index(), cluster = params.cluster_p * params.cluster_q;
 
   if (warp == 0 && cute::elect_one_sync()) {
-    shared.ring.init(cluster);
+    shared.ring.init(1, kMathWarps * cluster);
+    if (kBlockScaled) shared.scale_ring.init(kFactorThreads, kMathWarps);
+    shared.loading.init(1);
     shared.factors.full.init(kFactorThreads);
     shared.factors.empty.init(kMathWarps);
     cutlass::arch::fence_barrier_init();
@@ -167,8 +187,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
 
   if (warp >= kMathWarps) {
     if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    if (warp == kMathWarps) load_operands(params, shared, stages);
-    else load_factors(params, shared.factors);
+    if (warp > kMathWarps) load_factors(params, shared);
+    else if (cute::elect_one_sync()) load_operands(params, shared, stages);
   } else {
     if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<kMathRegisters ? kMathRegisters : 24>();
     compute_tiles(params, shared, stages, warp);
