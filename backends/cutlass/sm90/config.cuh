@@ -21,8 +21,6 @@ constexpr int kSlabs = SLABS;    // slabs of 64 rows that each of them owns
 constexpr int kTileP = 64 * kSlabs * kGroups;
 constexpr int kTileQ = TILE_Q;
 constexpr int kTileK = 128;  // one stage, one scale block, and the interval of promotion
-constexpr int kChunks = CHUNKS;  // wgmmas across the tile's width
-constexpr int kChunkQ = kTileQ / kChunks;
 constexpr int kMaxStages = MAX_STAGES;
 constexpr int kMathWarps = 4 * kGroups;
 
@@ -49,7 +47,7 @@ struct Params {
   int bias_format, accumulate;
   int stages, stage_bytes;
   int prefetch_blocks;  // of the weight, into L2, while the previous kernel finishes
-  int late_trigger, prefetch_pace, ahead, turns, debug, paced;
+  int ramp, debug;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
   int cluster_p, cluster_q, clusters_p, clusters_q, band;
   int out_by_tma;

@@ -30,7 +30,6 @@ class Tile:
     q: int
     groups: int
     partials: int
-    chunks: int = 1
     stages: int = 0
     trace: bool = False
 
@@ -52,7 +51,7 @@ class Kernel:
         granule = 0
         if request.k_block:
             granule = (
-                math.gcd(tile.q // tile.chunks, 128)
+                math.gcd(tile.q, 128)
                 if q.block[0] in (128, WHOLE) and tile.family == "tiled"
                 else 1
             )
@@ -70,14 +69,14 @@ class Kernel:
     @functools.cached_property
     def sum_registers(self) -> int:
         tile = self.tile
-        return tile.p * tile.q // (128 * tile.groups) + tile.partials * tile.q // tile.chunks // 2
+        return tile.p * tile.q // (128 * tile.groups) + tile.partials * tile.q // 2 + (self.granule == 1) * tile.q // 4
 
     @functools.cached_property
     def math_registers(self) -> int:
         """What the math warps get from the loading warps, or 0 if an even share is enough."""
-        if self.tile.family == "stream" or self.tile.groups == 1 or self.sum_registers <= 96:
+        if self.tile.family == "stream" or self.tile.groups == 1 or self.sum_registers <= 96 and self.tile.groups == 2:
             return 0
-        return 232
+        return 232 if self.tile.groups == 2 else 160
 
     @functools.cached_property
     def threads(self) -> int:
@@ -135,15 +134,15 @@ class Kernel:
     def program(self) -> Program:
         tile, (stages, boxes, offset) = self.tile, self.memory
         width, formats = (
-            tile.q // tile.chunks,
+            tile.q,
             (FORMAT_NAMES[self.p_dtype] + FORMAT_NAMES[self.q_dtype]).upper(),
         )
+        per_slab = tile.q * self.staged_dtype.itemsize // self.box_bytes
         defines: dict[str, object] = {
             "MMA_ATOM": f"MMA_64x{width}x32_F32{formats}_SS_TN",
             "GROUPS": tile.groups,
             "SLABS": tile.p // (64 * tile.groups),
             "TILE_Q": tile.q,
-            "CHUNKS": tile.chunks,
             "PARTIALS": tile.partials,
             "GRANULE": self.granule,
             "MULTICAST": tile.family == "tiled",
@@ -152,7 +151,8 @@ class Kernel:
             "OUT_FORMAT": FORMAT_CODES[self.out_dtype],
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],
             "BOX_BYTES": self.box_bytes,
-            "BOXES": boxes,
+            "BOXES": min(boxes, per_slab),
+            "BUFFERS": max(1, boxes // per_slab),
             "MAX_STAGES": stages,
             "STAGES_OFFSET": offset,
             "THREADS": self.threads,

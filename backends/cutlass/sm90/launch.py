@@ -42,8 +42,8 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     )
 
     by_tma = not swapped and writes_by_tma(request)
-    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu)
-    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu)
+    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu, schedule.promotion)
+    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu, schedule.promotion)
     out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if by_tma else b""
     k_blocks = ceil_div(request.k, TILE_K)
     weight_hint = EVICT_FIRST if schedule.evict_weight else EVICT_NORMAL
@@ -62,7 +62,6 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
         accumulate=request.accumulate,
         stages=schedule.stages,
         prefetch_blocks=schedule.prefetch_blocks,
-        late_trigger=schedule.late_trigger,
         cluster_p=schedule.cluster_p,
         cluster_q=schedule.cluster_q,
         clusters_p=clusters_p,
@@ -73,11 +72,8 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
         taller=out.shape[0] % clusters_p,
         trace=TRACE,
         stage_bytes=(rows + tile.q) * TILE_K,
-        prefetch_pace=schedule.pace,
-        ahead=schedule.ahead,
-        turns=1 if swapped else min(clusters_p, schedule.band),
+        ramp=schedule.ramp,
         debug=schedule.debug,
-        paced=schedule.paced,
         splits=schedule.splits,
         split_blocks=ceil_div(k_blocks, schedule.splits),
     )

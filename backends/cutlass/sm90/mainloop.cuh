@@ -3,156 +3,45 @@
 
 #include "sm90/scales.cuh"
 
-// A thread holds, of each slab and each 8 columns j, the elements
+// A thread holds, of each 8 columns j of a slab, the elements
 //   [4j + 0, 4j + 1] = row lane / 4 of its warp's 16, columns 8j + 2 (lane % 4) and the next,
 //   [4j + 2, 4j + 3] = the same, 8 rows further down.
-using Sums = float[kSlabs][kTileQ / 2];
-using Partial = float[kChunkQ / 2];
+using Slab = float[kTileQ / 2];
+using Sums = Slab[kSlabs];
 
 // The first of a warp's 16 rows in one of its slabs.
 DEVICE int warp_row(int warp, int slab) { return (warp / 4 * kSlabs + slab) * 64 + warp % 4 * 16; }
 
 // Keeps the compiler from moving a use of registers across the asynchronous wgmmas that write them.
-template <int kCount>
-DEVICE void pin(float (&values)[kCount]) {
+DEVICE void pin(Slab& slab) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(values[i]);
+  for (int i = 0; i < kTileQ / 2; ++i) cute::warpgroup_fence_operand(slab[i]);
 }
 
-// `readers` blocks of a cluster share each stage.
-struct Multiplier {
+DEVICE void clear(Slab& slab) {
+#pragma unroll
+  for (int i = 0; i < kTileQ / 2; ++i) slab[i] = 0.f;
+}
+
+// A math warp's view of the ring of stages, which `readers` blocks of a cluster share.
+struct Stages {
   const Params& params;
   Ring<kMaxStages>& ring;
-  ScaleRing& scale_ring;
   Stage* stages;
   int warp, readers;
-  Cursor cursor, scale_cursor;
+  Cursor cursor;
 
-  // sums = the product over the next `blocks` stages, with block scales applied.
-  // `meanwhile` is called after every few blocks.
-  template <class Work>
-  DEVICE void multiply_tile(Sums& sums, int blocks, Work meanwhile) {
-    if constexpr (kPartials == 0) accumulate_fast(sums, blocks, meanwhile);
-    else accumulate_in_batches(sums, blocks, meanwhile);
-  }
+  DEVICE void wait_until_full() { wait(ring.full[cursor.index], cursor.phase); }
+  DEVICE void advance() { cursor.advance(params.stages); }
 
-  template <class Work>
-  DEVICE void accumulate_in_batches(Sums& sums, int blocks, Work meanwhile) {
-#pragma unroll
-    for (int i = 0; i < kSlabs * kTileQ / 2; ++i) sums[i / (kTileQ / 2)][i % (kTileQ / 2)] = 0.f;
-#pragma unroll 1
-    for (; blocks > 0; blocks -= kBatch) {
-      if (kBlockScaled) wait(scale_ring.full[scale_cursor.index], scale_cursor.phase);
-      const BlockScales* scales = scale_ring.batch(scale_cursor.index);
-      if (kPartials > 1 && blocks >= kBatch) {
-        accumulate_promoted<kBatch>(sums, scales);
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < min(blocks, kBatch); ++i) accumulate_promoted<1>(sums, scales + i);
-      }
-      if (kBlockScaled) {
-        __syncwarp();
-        if (lane_index() == 0) scale_ring.empty[scale_cursor.index].arrive();
-        scale_cursor.advance(kBatchesHeld);
-      }
-      meanwhile();
-    }
-  }
-
- private:
-  static constexpr int kUnits = kSlabs * kChunks;  // a unit is one slab by one chunk by one block of K
-  static constexpr int kSteps = kTileK / 32;
-  static constexpr int kSets = kPartials ? kPartials : 1;
-
-  template <class Work>
-  DEVICE void accumulate_fast(Sums& sums, int blocks, Work meanwhile) {
-    int previous = 0;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block, cursor.advance(params.stages)) {
-      wait(ring.full[cursor.index], cursor.phase);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = 0; i < kSteps * kSlabs; ++i) mma(sums[i % kSlabs], i % kSlabs, 0, i / kSlabs, block > 0 || i >= kSlabs);
-      cute::warpgroup_commit_batch();
-      if (block % kBatch == kBatch - 1) meanwhile();
-      cute::warpgroup_wait<1>();
-      if (block > 0) release(previous);
-      previous = cursor.index;
-    }
-    cute::warpgroup_wait<0>();
-    release(previous);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
-  }
-
-  // Straight-line code with nothing in flight at its end: ptxas serialises wgmmas that cross a loop's edge.
-  template <int kBlocks>
-  DEVICE void accumulate_promoted(Sums& sums, const BlockScales* block_scales) {
-    constexpr int kTotal = kBlocks * kUnits, kLag = kSets - 1;
-    Partial partials[kSets];
-    int stage_of[kSets];
-#pragma unroll
-    for (int i = 0; i < kTotal + kLag; ++i) {
-      if (i < kTotal) {
-        if (i % kUnits == 0) wait(ring.full[cursor.index], cursor.phase);
-        issue(partials[i % kSets], i % kUnits);
-        stage_of[i % kSets] = cursor.index;
-        if (i % kUnits == kUnits - 1) cursor.advance(params.stages);
-      }
-      if (int done = i - kLag; done >= 0) {
-        int unit = done % kUnits;
-        UnitScales scales = unit_scales(block_scales[done / kUnits], unit);  // loaded while the wgmmas run
-        if (i < kTotal) cute::warpgroup_wait<kLag>();
-        else cute::warpgroup_wait<0>();
-        pin(partials[done % kSets]);
-        if (unit == kUnits - 1) release(stage_of[done % kSets]);
-        promote(sums[unit / kChunks] + unit % kChunks * (kChunkQ / 2), partials[done % kSets], scales);
-      }
-    }
-  }
-
-  DEVICE void issue(Partial& partial, int unit) {
-    pin(partial);
+  // Starts the product of the current stage for one slab, as one group of wgmmas.
+  DEVICE void multiply(Slab& result, int slab, bool add) {
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) mma(partial, unit / kChunks, unit % kChunks, step, step > 0);
+    for (int step = 0; step < kTileK / 32; ++step)
+      mma(result, descriptor((warp / 4 * kSlabs + slab) * 64, step), descriptor(kTileP, step), add || step > 0,
+          cute::make_int_sequence<kTileQ / 2>{});
     cute::warpgroup_commit_batch();
-  }
-
-  // Where a scale of Q serves 8 columns or more, its products with the two rows' scales are formed ahead.
-  static constexpr int kProducts = kGranule > 1 ? (kChunkQ + kGranule - 1) / (kGranule ? kGranule : 1) : 1;
-  struct UnitScales {
-    float upper[kProducts], lower[kProducts];
-    const float2* columns;
-  };
-
-  DEVICE UnitScales unit_scales(const BlockScales& block, int unit) {
-    UnitScales scales{};
-    if constexpr (kBlockScaled) {
-      const float* p = block.p + warp_row(warp, unit / kChunks) + lane_index() / 4;
-      const float* q = block.q + unit % kChunks * kScalesQ / kChunks;
-      scales.columns = reinterpret_cast<const float2*>(q) + lane_index() % 4;
-#pragma unroll
-      for (int i = 0; i < kProducts; ++i) {
-        scales.upper[i] = kGranule > 1 ? p[0] * q[i] : p[0];
-        scales.lower[i] = kGranule > 1 ? p[8] * q[i] : p[8];
-      }
-    }
-    return scales;
-  }
-
-  static DEVICE void promote(float* sums, const Partial& partial, const UnitScales& scales) {
-#pragma unroll
-    for (int j = 0; j < kChunkQ / 8; ++j) {
-      float2 column = kGranule == 1 ? scales.columns[4 * j] : float2{};
-      int product = kGranule > 1 ? 8 * j / (kGranule ? kGranule : 1) : 0;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float value = partial[4 * j + i], row = i < 2 ? scales.upper[product] : scales.lower[product];
-        if constexpr (kGranule == 1) value *= i % 2 ? column.y : column.x;
-        sums[4 * j + i] = kBlockScaled ? fmaf(value, row, sums[4 * j + i]) : sums[4 * j + i] + value;
-      }
-    }
   }
 
   // Each warp tells each block that wrote into the stage. Its lanes have met in the wgmma wait before.
@@ -161,12 +50,7 @@ struct Multiplier {
     else if (lane_index() == 0) ring.empty[stage].arrive();
   }
 
-  // One wgmma: 32 of the current stage's K.
-  DEVICE void mma(float* sums, int slab, int chunk, int step, bool add) {
-    int p_row = (warp / 4 * kSlabs + slab) * 64, q_row = kTileP + chunk * kChunkQ;
-    fma(sums, descriptor(p_row, step), descriptor(q_row, step), add, cute::make_int_sequence<kChunkQ / 2>{});
-  }
-
+ private:
   // Rows of 128 bytes, swizzled by 128, in groups of 8 that are 1024 bytes apart. Addresses count 16 bytes.
   DEVICE uint64_t descriptor(int row, int step) {
     uint32_t stage = (cute::cast_smem_ptr_to_uint(stages) & 0x3FFFF) / 16 + cursor.index * (sizeof(Stage) / 16);
@@ -174,7 +58,189 @@ struct Multiplier {
   }
 
   template <int... kIndex>
-  static DEVICE void fma(float* sums, uint64_t p, uint64_t q, bool add, cute::int_sequence<kIndex...>) {
-    Mma::fma(p, q, sums[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+  static DEVICE void mma(Slab& result, uint64_t p, uint64_t q, bool add, cute::int_sequence<kIndex...>) {
+    Mma::fma(p, q, result[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
   }
 };
+
+// Both multipliers leave a tile's sums to `retire(slab)`, and call it where wgmmas are in flight to hide it:
+// some slabs are still `pending` when `multiply_tile` returns, and are retired under the next tile's
+// first wgmmas, or by `retire_pending`.
+
+// Sums the whole of K in the tensor cores' short accumulator.
+struct FastMultiplier {
+  Stages stages;
+  ScaleRing& unused;
+  bool pending = false;
+
+  template <class Retire>
+  DEVICE void multiply_tile(Sums& sums, int blocks, Retire retire) {
+    stages.wait_until_full();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      // This wait has nothing to wait for, but without it ptxas adds one for the wgmmas just issued.
+      if (slab > 0) cute::warpgroup_wait<1>(), pin(sums[slab]);
+      if (slab > 0 && pending) retire(slab);
+      pin(sums[slab]);
+      stages.multiply(sums[slab], slab, false);
+    }
+    int held = stages.cursor.index;
+#pragma unroll 1
+    for (stages.advance(); --blocks > 0; stages.advance()) {
+      stages.wait_until_full();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        stages.multiply(sums[slab], slab, true);
+        if (slab == 0) cute::warpgroup_wait<1>(), stages.release(held);
+      }
+      held = stages.cursor.index;
+    }
+    cute::warpgroup_wait<kSlabs - 1>();
+    pin(sums[0]);
+    if (kSlabs == 1) stages.release(held);
+    retire(0);
+    cute::warpgroup_wait<0>();
+    if (kSlabs > 1) pin(sums[kSlabs - 1]), stages.release(held);
+    pending = true;
+  }
+
+  template <class Retire>
+  DEVICE void retire_pending(Retire retire) {
+    if (kSlabs > 1) retire(kSlabs - 1);
+  }
+};
+
+// The block scales of one unit, which is one slab by one block of K. While wgmmas run, shared memory
+// answers slowly, so these are read well before they are used.
+struct UnitScales {
+  static constexpr int kShared = kGranule > 1 ? kScalesQ : 1;
+  float rows[2], shared[kShared];  // the latter are Q's, where one serves 8 columns or more
+
+  DEVICE void load(const BlockScales& block, int warp, int slab) {
+    if (!kBlockScaled) return;
+    rows[0] = block.p[warp_row(warp, slab) + lane_index() / 4];
+    rows[1] = block.p[warp_row(warp, slab) + lane_index() / 4 + 8];
+#pragma unroll
+    for (int i = 0; i < kShared; ++i) shared[i] = kGranule > 1 ? block.q[i] : 1.f;
+  }
+};
+
+// Q's scales, where each column has its own.
+struct ColumnScales {
+  float2 pairs[kTileQ / 8];
+
+  DEVICE void load(const BlockScales& block) {
+    if (kGranule != 1) return;
+#pragma unroll
+    for (int j = 0; j < kTileQ / 8; ++j) pairs[j] = reinterpret_cast<const float2*>(block.q)[4 * j + lane_index() % 4];
+  }
+};
+
+DEVICE void promote(Slab& sums, const Slab& partial, const UnitScales& unit, const ColumnScales& columns) {
+#pragma unroll
+  for (int i = 0; i < kTileQ / 2; ++i) {
+    int j = i / 4;
+    float row = unit.rows[i / 2 % 2];
+    if constexpr (!kBlockScaled) sums[i] += partial[i];
+    else if constexpr (kGranule > 1) sums[i] = fmaf(partial[i], row * unit.shared[j * kScalesQ / (kTileQ / 8)], sums[i]);
+    else sums[i] = fmaf(partial[i] * (i % 2 ? columns.pairs[j].y : columns.pairs[j].x), row, sums[i]);
+  }
+}
+
+// Sums each unit in the short accumulator, and adds it to fp32 sums, times its block scales.
+//
+// With two sets of partial sums, a unit is promoted while the next is multiplied. With one, the other
+// warpgroup keeps the tensor cores busy meanwhile, provided that this one is back in time: so it makes sure
+// of the next stage and the next scales before it waits for its wgmmas, and not after.
+struct PromotingMultiplier {
+  Stages stages;
+  ScaleRing& scale_ring;
+  bool pending = false;
+  Cursor batch;
+
+  template <class Retire>
+  DEVICE void multiply_tile(Sums& sums, int blocks, Retire retire) {
+    if (!pending || blocks < kBatch) {
+      retire_pending(retire);
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) clear(sums[slab]);
+    }
+    UnitScales next;
+    if (kLooksAhead) stages.wait_until_full(), next.load(*wait_for_scales(batch), stages.warp, 0);
+#pragma unroll 1
+    for (; blocks >= kBatch; blocks -= kBatch, pending = false) {
+      accumulate<kBatch>(sums, 0, blocks > kBatch, next, retire);
+      release_scales();
+    }
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) accumulate<1>(sums, block, block + 1 < blocks, next, retire);
+    if (blocks > 0) release_scales();
+    pending = true;
+  }
+
+  template <class Retire>
+  DEVICE void retire_pending(Retire retire) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      if (pending) retire(slab);
+    pending = false;
+  }
+
+ private:
+  static constexpr int kSets = kPartials ? kPartials : 1, kLag = kSets - 1;
+  static constexpr bool kLooksAhead = kSets == 1;
+
+  // Blocks [first, first + kBlocks) of the current batch; `more` follow in this tile.
+  // Straight-line code with nothing in flight at its end, since ptxas would serialise wgmmas across a loop.
+  template <int kBlocks, class Retire>
+  DEVICE void accumulate(Sums& sums, int first, bool more, UnitScales& next, Retire retire) {
+    constexpr int kUnits = kBlocks * kSlabs;
+    const BlockScales* blocks = (kLooksAhead ? scale_ring.batch(batch.index) : wait_for_scales(batch)) + first;
+    Slab partials[kSets];
+    UnitScales scales[kSets];
+    ColumnScales columns;
+    int stage_of[kSets];
+#pragma unroll
+    for (int unit = 0; unit < kUnits + kLag; ++unit) {
+      const int done = unit - kLag, set = unit % kSets, slab = unit % kSlabs;
+      if (done >= 0 && done % kSlabs == 0) columns.load(blocks[done / kSlabs]);
+      if (unit < kUnits) {
+        if (!kLooksAhead && slab == 0) stages.wait_until_full();
+        pin(partials[set]);
+        stages.multiply(partials[set], slab, false);
+        stage_of[set] = stages.cursor.index;
+        if (slab == kSlabs - 1) stages.advance();
+        if (kLooksAhead) scales[set] = next;
+        else scales[set].load(blocks[unit / kSlabs], stages.warp, slab);
+      }
+      if (done < 0) continue;
+      if (kBlocks == kBatch && done < kSlabs && pending) retire(done), clear(sums[done]);
+      if (kLooksAhead && (unit + 1 < kUnits || more)) {
+        if (slab == kSlabs - 1) stages.wait_until_full();
+        Cursor following = batch;
+        following.advance(kBatchesHeld);
+        bool crosses = kBlocks == kBatch && unit + 1 == kUnits;
+        next.load(crosses ? *wait_for_scales(following) : blocks[(unit + 1) / kSlabs], stages.warp, (unit + 1) % kSlabs);
+      }
+      if (unit < kUnits) cute::warpgroup_wait<kLag>();
+      else cute::warpgroup_wait<0>();
+      pin(partials[done % kSets]);
+      if (done % kSlabs == kSlabs - 1) stages.release(stage_of[done % kSets]);
+      promote(sums[done % kSlabs], partials[done % kSets], scales[done % kSets], columns);
+    }
+  }
+
+  DEVICE const BlockScales* wait_for_scales(Cursor cursor) {
+    if (kBlockScaled) wait(scale_ring.full[cursor.index], cursor.phase);
+    return scale_ring.batch(cursor.index);
+  }
+
+  DEVICE void release_scales() {
+    if (!kBlockScaled) return;
+    __syncwarp();
+    if (lane_index() == 0) scale_ring.empty[batch.index].arrive();
+    batch.advance(kBatchesHeld);
+  }
+};
+
+using Multiplier = cute::conditional_t<kPartials == 0, FastMultiplier, PromotingMultiplier>;

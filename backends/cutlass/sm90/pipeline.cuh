@@ -40,12 +40,10 @@ struct Loader {
   Ring<kMaxStages>& ring;
   Stage* stages;
   Share p_share, q_share;
-  int turn;
   Cursor cursor;
 
   // Blocks [k_begin, k_end) of the tile at (p, q).
-  DEVICE void load_tile(int p, int q, int k_begin, int k_end) {
-    int due = k_begin + turn;
+  DEVICE void load_tile(int p, int q, int k_begin, int k_end, bool first = true) {
 #pragma unroll 1
     for (int k = k_begin; k < k_end; ++k, cursor.advance(params.stages)) {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
@@ -53,11 +51,7 @@ struct Loader {
       if (MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
       load(params.p_map, params.p_cache_hint, stages[cursor.index].p, p_share, p, k);
       if (!MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
-      if (params.ahead && k == due) {
-        due += params.turns;
-        if (k + params.ahead < k_end)
-          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(MULTICAST ? &params.q_map : &params.p_map, (k + params.ahead) * kTileK, MULTICAST ? q + q_share.first_row : p);
-      }
+      if (first && k == k_begin + params.ramp - 1) wait(ring.full[0], 0);
     }
   }
 
@@ -82,6 +76,8 @@ DEVICE void prefetch_descriptor(const TensorMap& map) {
   cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
 }
 
+constexpr int kPrefetchPace = 300;  // cycles
+
 // Run by one thread while the previous kernel finishes: draws the weight into L2 at about the memory's
 // pace. It stops when the first stage has arrived or is on its way, as prefetches would hold up the loads.
 DEVICE void prefetch_weight(const Params& params, const TensorMap& weight, const cutlass::arch::ClusterBarrier& loading, int row,
@@ -90,7 +86,7 @@ DEVICE void prefetch_weight(const Params& params, const TensorMap& weight, const
     cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&weight, k * kTileK, row);
     if (k > k_begin) {
       long long start = clock64();
-      while (clock64() - start < params.prefetch_pace && !loading.test_wait(0));
+      while (clock64() - start < kPrefetchPace && !loading.test_wait(0));
     }
   }
 }

@@ -9,12 +9,10 @@ class Schedule(NamedTuple):
     cluster_p: int = 1
     cluster_q: int = 1
     band: int = 8
-    prefetch_blocks: int = 4
+    prefetch_blocks: int = 16
     evict_weight: bool = False
-    late_trigger: bool = False
     tiles: int = 0
-    pace: int = 400
-    ahead: int = 0
+    ramp: int = 0
+    promotion: int = 3
     debug: int = 0
-    paced: int = 0
     overlapped: bool = True

@@ -5,9 +5,10 @@
 #include "sm90/mainloop.cuh"
 
 constexpr int kStagedBytes = bytes_of(kStaged);
-// A box is 16 rows of kBoxBytes, swizzled by that width. A warp's buffer holds kBoxes of them.
+// A box is 16 rows of kBoxBytes, swizzled by that width. A buffer holds kBoxes of them, and a
+// warp has one buffer, or one for each whole slab.
 constexpr int kBoxBytes = BOX_BYTES;
-constexpr int kBoxes = BOXES;
+constexpr int kBoxes = BOXES, kBuffers = BUFFERS;
 constexpr int kBoxColumns = kBoxBytes / kStagedBytes;
 constexpr int kBoxesPerSlab = kTileQ / kBoxColumns;
 
@@ -75,62 +76,37 @@ struct alignas(8 * kBoxBytes) Box {
   }
 };
 
-// A warp's tiles on their way out, in as many rounds each as its buffer needs.
-struct Writer {
-  const Params& params;
-  Box (&boxes)[kBoxes];
-  int warp;
-  int p, q, next = kTotal;  // the tile in the buffer, and its first box that is still to be written
+// Until TMA has read a buffer it may be neither refilled nor given up. Lane 0 issued the writes.
+template <int kStillInUse>
+DEVICE void wait_for_buffers() {
+  cute::tma_store_wait<kStillInUse>();
+  __syncwarp();
+}
 
-  static constexpr int kTotal = kSlabs * kBoxesPerSlab;
-
-  DEVICE void stage(const Sums& sums, int tile_p, int tile_q) {
+// The warp's 16 rows of one slab, which start at (p, q), in as many rounds as a buffer needs.
+template <class Result>
+DEVICE void store_slab(const Params& params, Result result, Box (&boxes)[kBoxes], int p, int q) {
 #pragma unroll
-    for (int first = 0; first < kTotal; first += kBoxes) {
-      write_up_to(first ? first : kTotal);
-      wait_for_buffer();
+  for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
+    const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
 #pragma unroll
-      for (int box = first; box < first + kBoxes && box < kTotal; ++box)
-        boxes[box - first].fill(sums[box / kBoxesPerSlab] + box % kBoxesPerSlab * (kBoxColumns / 2));
-      keep_order();
-      cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
-      __syncwarp();
-      p = tile_p, q = tile_q, next = first;
+    for (int box = 0; box < count; ++box) {
+      float values[kBoxColumns / 2];
+#pragma unroll
+      for (int i = 0; i < kBoxColumns / 2; ++i) values[i] = result((first + box) * (kBoxColumns / 2) + i);
+      if (box == 0) wait_for_buffers<kBuffers - 1>();
+      boxes[box].fill(values);
     }
-  }
-
-  DEVICE void write_up_to(int end) {
-    if (next >= end) return;
+    keep_order();
+    cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
+    __syncwarp();
     if (!params.out_by_tma) {
 #pragma unroll 1
-      for (int box = next; box < end; ++box) boxes[box % kBoxes].write_by_lanes(params, row_of(box), column_of(box), params.p_size);
+      for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, p, q + (first + box) * kBoxColumns, params.p_size);
     } else if (lane_index() == 0 && params.debug != 1) {
-#pragma unroll 1
-      for (int box = next; box < end; ++box) write_by_tma(box);
+#pragma unroll
+      for (int box = 0; box < count; ++box) boxes[box].write_by_tma(params, p, q + (first + box) * kBoxColumns);
       cute::tma_store_arrive();
     }
-    next = end;
   }
-
-  DEVICE void write_some(int count) {
-    if (!params.out_by_tma || next == kTotal) return;
-    int end = min(next + count, kTotal);
-    if (lane_index() == 0) {
-#pragma unroll 1
-      for (int box = next; box < end; ++box) write_by_tma(box);
-      cute::tma_store_arrive();
-    }
-    next = end;
-  }
-
-  // Until TMA has read the boxes they may be neither refilled nor given up. Lane 0 issued the writes.
-  DEVICE void wait_for_buffer() {
-    cute::tma_store_wait<0>();
-    __syncwarp();
-  }
-
- private:
-  DEVICE int row_of(int box) { return p + warp_row(warp, box / kBoxesPerSlab); }
-  DEVICE int column_of(int box) { return q + box % kBoxesPerSlab * kBoxColumns; }
-  DEVICE void write_by_tma(int box) { boxes[box % kBoxes].write_by_tma(params, row_of(box), column_of(box)); }
-};
+}

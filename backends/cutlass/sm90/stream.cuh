@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
 #endif
     mark(params, 3);
     Sums sums;
-    Multiplier{params, shared.ring, shared.scale_ring, stages, warp, 1}.multiply_tile(sums, work.k_end - work.k_begin, [] {});
+    Multiplier{{params, shared.ring, stages, warp, 1}, shared.scale_ring}.multiply_tile(sums, work.k_end - work.k_begin, [](int) {});
     mark(params, 5);
     if (params.splits > 1) exchange.reduce(sums[0]);
     mark(params, 6);
@@ -183,7 +183,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();
       shared.loading.arrive();
-      if (!params.late_trigger) let_next_kernel_start();
       Loader{params, shared.ring, stages}.load_tile(work.p, work.q, work.k_begin, work.k_end);
       let_next_kernel_start();
     }

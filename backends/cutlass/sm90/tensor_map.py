@@ -22,24 +22,23 @@ _SWIZZLES = {
     128: _Swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
 _PROBES = (0x7F0000000000, 0x12345678FF0)
-PROMOTION = 3
 
 
-def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int) -> bytes:
+def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, promotion: int = 0) -> bytes:
     """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
 
     A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
     for each one: encoding it anew in every call would cost more than the launch.
     """
     bind_context(gpu)
-    first, second = (_encode(matrix, box_rows, box_bytes, address) for address in _PROBES)
+    first, second = (_encode(matrix, box_rows, box_bytes, address, promotion) for address in _PROBES)
     addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))
     if addresses != _PROBES or first[8:] != second[8:]:
         raise DriverError("this CUDA driver lays out tensor maps in an unknown way")
     return first[8:]
 
 
-def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int) -> bytes:
+def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int, promotion: int) -> bytes:
     size, (rows, columns) = matrix.dtype.itemsize, matrix.shape
     memory = ctypes.create_string_buffer(256)
     aligned = round_up(ctypes.addressof(memory), 128)
@@ -54,7 +53,7 @@ def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int) -> byte
         (c_uint32 * 2)(1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(_SWIZZLES[box_bytes]),
-        PROMOTION,
+        promotion,
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # zeros
     )
     checked((status,))

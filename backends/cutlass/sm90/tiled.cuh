@@ -8,7 +8,7 @@
 
 // If not 0, the loading warpgroup gives its registers to the math warpgroups, which then have this many.
 constexpr int kMathRegisters = MATH_REGISTERS;
-constexpr int kLoaderRegisters = 40;
+constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
 
 constexpr int kFactorThreads = THREADS - 32 * (kMathWarps + 1);
 
@@ -28,11 +28,8 @@ struct Shared {
   ScaleRing scale_ring;
 };
 // Then come the block scales, each math warp's output boxes, and the stages.
-using Boxes = Box[kBoxes];
+using Boxes = Box[kBuffers][kBoxes];
 static_assert(sizeof(Shared) + kScaleBytes + kMathWarps * sizeof(Boxes) <= STAGES_OFFSET, "kernel.py counts shared memory differently");
-
-// One scale for all of P is folded into the columns', which saves a pass over the sums.
-DEVICE bool scales_rows(const Params& params) { return !kBlockScaled && params.p_stride != 0; }
 
 DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
   Scheduler scheduler{params};
@@ -50,10 +47,9 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
   prefetch_descriptor(params.p_map), prefetch_descriptor(params.q_map);
   wait_for_previous_kernel();
   shared.loading.arrive();
-  if (!params.late_trigger) let_next_kernel_start();
-  Loader loader{params, shared.ring, stages, p_share, q_share, tile.p / (kTileP * params.cluster_p) % params.turns};
+  Loader loader{params, shared.ring, stages, p_share, q_share};
   for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
-    loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
+    loader.load_tile(tile.p, tile.q, 0, params.k_blocks, scheduler.index == cute::cluster_id_in_grid().x);
   let_next_kernel_start();
   if (p_share.receivers | q_share.receivers) loader.drain();
 }
@@ -77,12 +73,12 @@ DEVICE void load_factors(const Params& params, Shared& shared) {
     if (kBlockScaled) scale_loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
     wait(factors.empty, phase ^ 1);
     // Every load is issued before the first is used: a short tile is over in two trips to memory.
-    if (scales_rows(params)) {
+    if (!kBlockScaled) {
 #pragma unroll 1
       for (int row = thread; row < kTileP; row += kFactorThreads)
-        copy_async(factors.rows + row, p_grid(params).at(tile.p + row));
+        if (params.p_scale) copy_async(factors.rows + row, p_grid(params).at(tile.p + row));
+        else factors.rows[row] = params.p_number;
     }
-    float common = kBlockScaled || scales_rows(params) ? 1.f : p_grid(params).value(0);
     float out_scale = out_scale_value(params), scales[kRounds];
     unsigned biases[kRounds];
 #pragma unroll
@@ -96,7 +92,7 @@ DEVICE void load_factors(const Params& params, Shared& shared) {
       int column = kFactorThreads * i + thread;
       if (column >= kTileQ) continue;
       float* pair = &factors.columns[column / 2].x + column % 2;
-      pair[0] = common * scales[i], pair[2] = bits_to_float(biases[i], params.bias_format);
+      pair[0] = scales[i], pair[2] = bits_to_float(biases[i], params.bias_format);
     }
     if (thread == 0) factors.tile = tile, factors.out_scale = out_scale;
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -104,40 +100,30 @@ DEVICE void load_factors(const Params& params, Shared& shared) {
   }
 }
 
-DEVICE void apply_factors(const Params& params, const Factors& factors, Sums& sums, int warp) {
-  if (scales_rows(params)) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const float* rows = factors.rows + warp_row(warp, slab) + lane_index() / 4;
-      float upper = rows[0], lower = rows[8];
-#pragma unroll
-      for (int i = 0; i < kTileQ / 2; ++i) sums[slab][i] *= i % 4 < 2 ? upper : lower;
-    }
-  }
-  if (!kBlockScaled || params.bias) {
-#pragma unroll
-    for (int j = 0; j < kTileQ / 8; ++j) {
-      float4 pair = factors.columns[4 * j + lane_index() % 4];
-#pragma unroll
-      for (int i = 0; i < 4 * kSlabs; ++i) {
-        float& sum = sums[i / 4][4 * j + i % 4];
-        sum = i % 2 ? fmaf(sum, pair.y, pair.w) : fmaf(sum, pair.x, pair.z);
-      }
-    }
-  }
-  if constexpr (bytes_of(kOut) == 1) {
-    float out_scale = factors.out_scale;
-#pragma unroll
-    for (int i = 0; i < kSlabs * kTileQ / 2; ++i) {
-      float& sum = sums[i / (kTileQ / 2)][i % (kTileQ / 2)];
-      sum = divide_for_fp8(sum, out_scale);
-    }
-  }
-}
-
 DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, int warp) {
-  Multiplier multiplier{params, shared.ring, shared.scale_ring, stages, warp, params.cluster_p * params.cluster_q};
-  Writer writer{params, reinterpret_cast<Boxes*>(stages)[warp - kMathWarps], warp};
+  Multiplier multiplier{{params, shared.ring, stages, warp, params.cluster_p * params.cluster_q}, shared.scale_ring};
+  Boxes& buffers = reinterpret_cast<Boxes*>(stages)[warp - kMathWarps];
+  Sums sums;
+  int phase = 0, at = 5;
+  auto retire = [&](int slab) __attribute__((always_inline)) {
+    mark(params, at++);
+    if (slab == 0) wait(shared.factors.full, phase), phase ^= 1;
+    Tile tile = shared.factors.tile;
+    mark(params, at++);
+    int row = warp_row(warp, slab);
+    float row_scales[2] = {1.f, 1.f}, out_scale = shared.factors.out_scale;
+    if (!kBlockScaled) row_scales[0] = shared.factors.rows[row + lane_index() / 4], row_scales[1] = shared.factors.rows[row + lane_index() / 4 + 8];
+    // The sums are only read: ptxas would wait for the wgmmas in flight before it let them be written.
+    auto result = [&](int i) {
+      float4 pair = shared.factors.columns[i / 4 * 4 + lane_index() % 4];
+      float scale = kBlockScaled ? 1.f : i % 2 ? pair.y : pair.x, bias = i % 2 ? pair.w : pair.z;
+      float value = fmaf(sums[slab][i] * row_scales[i / 2 % 2], scale, bias);
+      return bytes_of(kOut) == 1 ? divide_for_fp8(value, out_scale) : value;
+    };
+    store_slab(params, result, buffers[slab % kBuffers], tile.p + row, tile.q);
+    if (slab == kSlabs - 1 && lane_index() == 0) shared.factors.empty.arrive();  // the lanes met in store_slab
+    mark(params, at++);
+  };
   mark(params, 1);
   wait_for_previous_kernel();
   mark(params, 2);
@@ -145,24 +131,11 @@ DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, i
   wait(shared.ring.full[0], 0);
 #endif
   mark(params, 3);
-  int phase = 0, at = 5;
-  for (Scheduler scheduler{params}; scheduler.has_tile(); phase ^= 1) {
-    Sums sums;
-    multiplier.multiply_tile(sums, params.k_blocks, [&] { writer.write_some(params.paced); });
-    mark(params, at++);
-    scheduler.advance();
-    wait(shared.factors.full, phase);
-    Tile tile = shared.factors.tile;
-    if (params.debug != 2) apply_factors(params, shared.factors, sums, warp);
-    __syncwarp();
-    if (lane_index() == 0) shared.factors.empty.arrive();
-    mark(params, at++);
-    if (params.debug == 2) continue;
-    writer.stage(sums, tile.p, tile.q);
-    if (!params.paced || !scheduler.has_tile()) writer.write_up_to(Writer::kTotal);
-    mark(params, at++);
-  }
-  writer.wait_for_buffer();
+  Scheduler scheduler{params};
+  do multiplier.multiply_tile(sums, params.k_blocks, retire), scheduler.advance();
+  while (scheduler.has_tile());
+  multiplier.retire_pending(retire);
+  wait_for_buffers<0>();
   mark(params, 4);
 }
 
