@@ -9,6 +9,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+import torch  # noqa: F401  (it loads the libraries)
 from rocm.bindings import hip, hiprtc
 from rocm.bindings.util import paths
 

@@ -62,7 +62,6 @@ struct MainLoop {
   // The compiler cannot interleave around those dependencies, so the loads are dealt to the columns here.
   INLINE void scaled_step(int stage, unsigned k, unsigned k_end) {
     constexpr int PHASES = BLOCKS * FRAGMENTS_N, BLOCK_DEPTH = DEPTH / BLOCKS;
-    // Loads return in order. If the scales' came last, the wait for them would drain a whole stage.
     a_scales.distribute(stage);
     b_scales.distribute(stage);
     prefetch_scales(stage, k + STAGES * TILE_K, k_end);
@@ -88,6 +87,8 @@ struct MainLoop {
   INLINE void prefetch_scales(int stage, unsigned k, unsigned k_end) {
     a_scales.prefetch(stage, k, k_end);
     b_scales.prefetch(stage, k, k_end);
+    // Loads return in order. If these moved behind the tiles', the wait for them would drain a whole stage.
+    if constexpr (SCALED) __builtin_amdgcn_sched_barrier(0);
   }
 
   // Moves one load of the step at `k` into LDS, and starts to fill its registers again.
