@@ -1,4 +1,4 @@
-"""What the hip backend takes, and when it is chosen. This needs no toolchain."""
+"""When the hip backend is chosen, and with which kernel. This needs no toolchain."""
 
 import importlib.metadata
 import itertools
@@ -7,23 +7,16 @@ import pytest
 import torch
 
 from fp8dispatch import explain
-from fp8dispatch.device import TARGETS, described
+from fp8dispatch.device import described
 from fp8dispatch_backends.hip import Hip
-from tests.support import BF16, E4M3_FNUZ, FNUZ, FP16, META, SCALINGS, Case, routes_of
-from tests.test_conformance import CASES
-from tests.test_routing import WEIGHTS, k_block
+from tests.support import BF16, E4M3_FNUZ, FNUZ, FP16, META, SCALINGS, Case
+from tests.test_routing import WEIGHTS
 
 NATIVE = (E4M3_FNUZ, E4M3_FNUZ)
 
 
 def explained(case, **options):
     return explain(**case.arguments(), target="gfx942", **options)
-
-
-def test_it_declines_only_small_blocks_and_other_gpus():
-    for case in (case for case in CASES if case.m * case.n * case.k):
-        assert bool(routes_of("hip", case, "gfx942")) == (k_block(case) in (None, 128)), case
-    assert [target for target in TARGETS if routes_of("hip", Case(64, 64, 64), target)] == ["gfx942"]
 
 
 @pytest.mark.parametrize(

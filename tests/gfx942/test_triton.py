@@ -17,7 +17,7 @@ RAGGED = Case(131, 136, 272, a="padded", b="padded", out="padded")
 # By the height of the tile that runs them.
 CASES = [
     (16, Case(5, 72, 1040, "blockwise", out_dtype=BF16, bias=BF16)),
-    (16, Case(13, 67, 272, "blocks_of_32", (E4M3_FNUZ, E5M2_FNUZ), E4M3_FNUZ)),
+    (16, Case(13, 67, 272, "blocks_of_32", (E5M2_FNUZ, E5M2_FNUZ), E4M3_FNUZ)),
     (32, Case(27, 72, 272, "tensorwise", (E5M2, E4M3), FP16, scale_dtype=float)),
     (64, replace(RAGGED, n=61, scaling="groupwise", bias=FP32, accumulate=True, out="odd_pitch")),
     (128, replace(RAGGED, scaling="rowwise", formats=(E4M3, E5M2), out_dtype=BF16)),

@@ -33,6 +33,7 @@ NONZERO = {
     "s_lshr_b32": lambda x, y: x >> y % 32,
     "s_lshr_b64": lambda x, y: x >> y % 64,
     "s_ashr_i32": lambda x, y: x >> y % 32,
+    "s_ashr_i64": lambda x, y: x >> y % 64,
     "s_bfe_u32": lambda x, y: x >> y % 32 & 2 ** (y >> 16 & 127) - 1,
     "s_abs_i32": abs,
 }
