@@ -35,9 +35,9 @@ class Cutlass(Backend):
     def gemm(self, request: GemmRequest, device: Device) -> Iterator[Offer]:
         if request.k_block not in (WHOLE, 128):
             raise UnsupportedError(f"its scale blocks along K are 128 long, not {request.k_block}")
-        strides = [stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
+        strides = [4 * stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
         if max(request.m, request.n, request.k, *strides) > LARGEST:
-            raise UnsupportedError(f"M, N, K and the scales' strides must be at most {LARGEST}")
+            raise UnsupportedError(f"M, N, K and the scales' strides in bytes must be at most {LARGEST}")
         for kernel, schedule, time_us in candidates(request, device):
             yield Offer(
                 kernel,

@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define ALWAYS_INLINE __attribute__((always_inline))
 
 // In the order of FORMAT_CODES in formats.py.
 enum Format { kBf16, kFp16, kFp32, kE4m3, kE5m2 };
@@ -47,5 +48,16 @@ DEVICE void store_rounded_if(bool wanted, void* target, float value) {
 #undef STORE
 }
 
-// What an FP8 output stores. Adding `value * 0` turns an infinity, which would saturate, into NaN.
-DEVICE float divide_for_fp8(float value, float out_scale) { return fmaf(value, 0.f, value / out_scale); }
+// Gives what an FP8 output stores: the quotient, by one Newton step from the reciprocal, since a true division
+// would bring a call and its spills into every epilogue.
+struct Fp8Divider {
+  float divisor, inverse;
+
+  DEVICE explicit Fp8Divider(float out_scale) : divisor(out_scale), inverse(1.f / out_scale) {}
+
+  DEVICE float operator()(float value) const {
+    float guess = fminf(fmaxf(value * inverse, -0x1p20f), 0x1p20f);  // finite, and past where FP8 saturates
+    float quotient = fmaf(fmaf(-guess, divisor, value), inverse, guess);
+    return fmaf(value, 0.f, quotient);  // an infinity, which would saturate, becomes NaN
+  }
+};

@@ -49,8 +49,8 @@ class Triton(Backend):
             raise UnsupportedError(f"M, N and K can be at most {LARGEST_SIZE}")
         dtypes = request.a.data.dtype, request.b.data.dtype
         native = all(x in device.formats or FNUZ_TWIN.get(x) in device.formats for x in dtypes)
-        if device.arch.startswith("gfx12") and dtypes[0] != dtypes[1]:
-            native = False  # Triton 3.6 cannot mix formats there
+        if device.vendor == "amd" and len({FNUZ_TWIN.get(x, x) for x in dtypes}) > 1:
+            native = False  # Triton 3.6 cannot mix formats on gfx12, and swaps them on gfx942
         # The interpreter misreads some FP8 values and truncates to bf16, so it is spared both.
         return Needs(
             device.formats if native and not self.interpreted else (torch.bfloat16,),

@@ -16,6 +16,7 @@
 
 using Mma = cute::SM90::GMMA::MMA_ATOM<>;
 
+constexpr bool kTiled = TILED;
 constexpr int kGroups = GROUPS;  // warpgroups that multiply
 constexpr int kSlabs = SLABS;    // slabs of 64 rows that each of them owns
 constexpr int kTileP = 64 * kSlabs * kGroups;
@@ -40,18 +41,17 @@ struct alignas(64) TensorMap {
 struct Params {
   long long out_p_stride, out_q_stride;
   unsigned long long p_cache_hint, q_cache_hint;
-  unsigned long long trace;
   int p_size, q_size, k_blocks;
   // Row r of P has its scale for block k at (r >> p_shift) * p_stride + k * p_k_stride bytes from p_scale.
   int p_shift, p_stride, p_k_stride, q_shift, q_stride, q_k_stride;
+  int p_scales_by_tma;
   int bias_format, accumulate;
   int stages, stage_bytes;
-  int prefetch_blocks;  // of the weight, into L2, while the previous kernel finishes
-  int ramp, debug;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
   int cluster_p, cluster_q, clusters_p, clusters_q, band;
   int out_by_tma;
-  // stream: a tile has only `rows` of its kTileP rows, and the blocks of a cluster each take part of K.
+  // stream: a tile has `rows` rows, or one more if it is among the first `taller`, and the blocks of a
+  // cluster each take `split_blocks` of K.
   int rows, taller, splits, split_blocks;
 
   const float* p_scale;  // or null, for the number below
@@ -60,19 +60,8 @@ struct Params {
   const void* bias;  // or null
   float p_number, q_number, out_number;
   void* out;
-  TensorMap p_map, q_map, out_map;
+  TensorMap p_map, q_map, out_map, p_scale_map;
 };
-
-DEVICE void mark(const Params& x, int i) {
-#if TRACE
-  if (threadIdx.x == 0 && i < 32) {
-    auto* t = reinterpret_cast<long long*>(x.trace) + (blockIdx.x + blockIdx.y * gridDim.x) * 64 + 2 * i;
-    long long g;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(g));
-    t[0] = clock64(), t[1] = g;
-  }
-#endif
-}
 
 // One side's scale grid.
 struct Grid {
@@ -102,7 +91,7 @@ DEVICE Grid q_grid(const Params& x) {
 DEVICE unsigned bias_bits(const Params& x, int index, int size) {
   return x.bias ? load_bits(x.bias, min(index, size - 1), x.bias_format) : 0;
 }
-DEVICE float out_scale_value(const Params& x) { return x.out_scale ? *x.out_scale : x.out_number; }
+DEVICE float out_scale_value(const Params& x) { return bytes_of(kOut) > 1 ? 1.f : x.out_scale ? *x.out_scale : x.out_number; }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // By a shuffle, which tells the compiler that the whole warp agrees.

@@ -3,165 +3,174 @@
 import functools
 import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ceil_div, round_up
 from fp8dispatch.request import GemmRequest
-from fp8dispatch_backends.cutlass.formats import FORMAT_CODES, FORMAT_NAMES
+from fp8dispatch_backends.cutlass.formats import FORMAT_CODES, FORMAT_NAMES, ROOT
 from fp8dispatch_backends.sources import Program
 
-ROOT = Path(__file__).parents[1]
 ARCH = "sm_90a"
 TILE_K = 128
+SCALE_BATCH = 4
+MOST_STAGES = 12
 SHARED_BYTES = 227 * 1024
+SUM_REGISTERS = 200  # of a math thread's 232, what may hold sums and scales without a spill
 COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe has the rest in a header that takes long to parse
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The shape of one block's work. config.cuh explains the names."""
+class Tile(NamedTuple):
+    """The shape of one block's work. config.cuh explains P and Q."""
 
     family: Literal["tiled", "stream"]
     p: int
     q: int
-    groups: int
-    partials: int
-    stages: int = 0
-    trace: bool = False
+
+
+class Variant(NamedTuple):
+    """What a kernel must know of a request at compile time."""
+
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    accumulate: bool
+    # "blocks" have one scale for 128 columns of the weight, and "groups" may have one for each.
+    sums: Literal["fast", "promoted", "blocks", "groups"]
+
+    @staticmethod
+    def of(request: GemmRequest) -> "Variant":
+        types = request.a.data.dtype, request.b.data.dtype, request.out.dtype
+        in_16_bits = request.accumulate and request.out.dtype != torch.float32
+        if request.k_block:
+            return Variant(*types, in_16_bits, "blocks" if request.b.block[0] in (128, WHOLE) else "groups")
+        return Variant(*types, in_16_bits, "fast" if request.fast_accum else "promoted")
+
+
+class Memory(NamedTuple):
+    """How a kernel divides shared memory."""
+
+    stages: int  # at most
+    boxes: int  # for each math warp's output
+    stages_offset: int
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One binary."""
+    """One binary. Get it from `kernel_for`, so that what it derives is derived once."""
 
     tile: Tile
-    p_dtype: torch.dtype
-    q_dtype: torch.dtype
-    out_dtype: torch.dtype
-    staged_dtype: torch.dtype
-    granule: int
-
-    @staticmethod
-    def serving(request: GemmRequest, tile: Tile) -> "Kernel":
-        p, q = (request.a, request.b) if tile.family == "tiled" else (request.b, request.a)
-        granule = 0
-        if request.k_block:
-            granule = (
-                math.gcd(tile.q, 128)
-                if q.block[0] in (128, WHOLE) and tile.family == "tiled"
-                else 1
-            )
-        staged = torch.float32 if request.accumulate else request.out.dtype
-        return _interned(tile, p.data.dtype, q.data.dtype, request.out.dtype, staged, granule)
+    variant: Variant
 
     def __str__(self) -> str:
-        tile = self.tile
-        sums = "block-scaled" if self.granule else "promoted" if tile.partials else "fast"
-        formats = "{} by {} to {}".format(
-            *map(FORMAT_NAMES.get, (self.p_dtype, self.q_dtype, self.out_dtype))
-        )
-        return f"{tile.family} {tile.p}x{tile.q}, {formats}, {sums}"
+        formats = "{} by {} to {}".format(*(FORMAT_NAMES[dtype] for dtype in self.variant[:3]))
+        return f"{self.tile.family} {self.tile.p}x{self.tile.q}, {formats}, {self.variant.sums}"
+
+    @functools.cached_property
+    def tiled(self) -> bool:
+        return self.tile.family == "tiled"
+
+    @functools.cached_property
+    def groups(self) -> int:
+        """The warpgroups that multiply."""
+        return min(self.tile.p // 64, 2)
+
+    @functools.cached_property
+    def partials(self) -> int:
+        """Two warpgroups on wide tiles hide each other's promotion; the others must hide their own."""
+        if self.variant.sums == "fast":
+            return 0
+        return 1 if self.groups == 2 and self.tile.q >= 96 + 32 * (self.tile.p == 128) else 2
+
+    @functools.cached_property
+    def granule(self) -> int:
+        """The columns of the tile that share a block scale, or 0 without block scales."""
+        if self.variant.sums in ("fast", "promoted"):
+            return 0
+        return math.gcd(self.tile.q, 128) if self.tiled and self.variant.sums == "blocks" else 1
 
     @functools.cached_property
     def sum_registers(self) -> int:
-        tile = self.tile
-        return tile.p * tile.q // (128 * tile.groups) + tile.partials * tile.q // 2 + (self.granule == 1) * tile.q // 4
-
-    @functools.cached_property
-    def math_registers(self) -> int:
-        """What the math warps get from the loading warps, or 0 if an even share is enough."""
-        if self.tile.family == "stream" or self.tile.groups == 1 or self.sum_registers <= 96 and self.tile.groups == 2:
-            return 0
-        return 232 if self.tile.groups == 2 else 160
-
-    @functools.cached_property
-    def threads(self) -> int:
-        helpers = 128 if self.tile.family == "tiled" else 64
-        return 128 * self.tile.groups + helpers
+        slabs, width = self.tile.p // 64 // self.groups, self.tile.q
+        return (slabs + self.partials) * width // 2 + (width // 4 if self.granule == 1 else 0)
 
     @functools.cached_property
     def most_resident(self) -> int:
         """The blocks that an SM's registers are made to hold."""
-        if self.math_registers:
-            return 1
-        warps_per_quarter = 512 // round_up(self.sum_registers + 48, 8)
-        return max(
-            1, min(4 * warps_per_quarter // (self.threads // 32), 4 if self.tile.family == "stream" else 2)
-        )
+        return 1 if self.tiled else 4 if self.sum_registers <= 32 else 3 if self.sum_registers <= 64 else 2
 
-    @property
+    @functools.cached_property
+    def threads(self) -> int:
+        return 128 * self.groups + (128 if self.tiled else 64)
+
+    @functools.cached_property
     def stage_bytes(self) -> int:
         return (self.tile.p + self.tile.q) * TILE_K
+
+    @functools.cached_property
+    def staged_dtype(self) -> torch.dtype:
+        return torch.float32 if self.variant.accumulate else self.variant.out_dtype
 
     @functools.cached_property
     def box_bytes(self) -> int:
         return math.gcd(self.tile.q * self.staged_dtype.itemsize, 128)
 
     @functools.cached_property
-    def memory(self) -> tuple[int, int, int]:
-        """The most stages, the output boxes of each warp, and the bytes before the first stage."""
-        tile = self.tile
-        if tile.family == "stream":
-            stages = min(12, (SHARED_BYTES - 8192) // self.stage_bytes)
-            return stages, 0, round_up(4 * tile.q + 64 + self._ring_bytes(stages), 1024)
-        factors, one_box_each = 8 * tile.q + 4 * tile.p + 32, 4 * tile.groups * 16 * self.box_bytes
-        whole_tile = tile.p * tile.q * self.staged_dtype.itemsize // one_box_each
-        for stages in range(tile.stages or 12, 1, -1):
+    def memory(self) -> Memory:
+        p, q = self.tile.p, self.tile.q
+        if not self.tiled:
+            return Memory(MOST_STAGES, 0, round_up(4 * q + 64 + self._ring_bytes(MOST_STAGES), 1024))
+        factors, box_each = 8 * q + 4 * p + 64, 4 * self.groups * 16 * self.box_bytes
+        whole_tile = p * q * self.staged_dtype.itemsize // box_each
+        for stages in range(MOST_STAGES, 2, -1):
             fixed = factors + self._ring_bytes(stages)
-            boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // one_box_each)
+            boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
             # Past four stages, a tile that leaves in one round is worth more than another stage.
-            if boxes > 0 and (
-                boxes == whole_tile or (stages <= 4 and 4 * boxes >= whole_tile) or stages <= 3
-            ):
+            if boxes == whole_tile or (boxes > 0 and stages <= 4):
                 boxes = ceil_div(whole_tile, ceil_div(whole_tile, boxes))
-                return stages, boxes, round_up(boxes * one_box_each + fixed, 1024)
+                return Memory(stages, boxes, round_up(boxes * box_each + fixed, 1024))
         raise AssertionError(f"{self} does not fit shared memory")
 
     def _ring_bytes(self, stages: int) -> int:
-        slot = round_up(4 * (self.tile.p + self.tile.q // self.granule), 32) if self.granule else 0
-        batches = ceil_div(stages, 4) + 1
-        return 16 * (stages + batches) + 64 + 4 * batches * slot
+        """The barriers, their padding, and the block scales."""
+        scales = self.tile.p + self.tile.q // self.granule if self.granule else 0
+        batches = ceil_div(stages, SCALE_BATCH) + 1
+        return 16 * stages + 256 + batches * round_up(4 * SCALE_BATCH * scales, 128)
 
     def shared_bytes(self, stages: int, splits: int = 1) -> int:
         inbox = 32 * self.tile.p * ceil_div(self.tile.q // 8, splits) * (splits - 1)
-        return self.memory[2] + stages * self.stage_bytes + inbox
+        return self.memory.stages_offset + stages * self.stage_bytes + inbox
 
     @functools.cached_property
     def program(self) -> Program:
-        tile, (stages, boxes, offset) = self.tile, self.memory
-        width, formats = (
-            tile.q,
-            (FORMAT_NAMES[self.p_dtype] + FORMAT_NAMES[self.q_dtype]).upper(),
-        )
-        per_slab = tile.q * self.staged_dtype.itemsize // self.box_bytes
+        tile, (stages, boxes, stages_offset) = self.tile, self.memory
+        operands = self.variant[:2] if self.tiled else self.variant[1::-1]
+        formats = "".join(FORMAT_NAMES[dtype] for dtype in operands).upper()
+        boxes_per_slab = tile.q * self.staged_dtype.itemsize // self.box_bytes
         defines: dict[str, object] = {
-            "MMA_ATOM": f"MMA_64x{width}x32_F32{formats}_SS_TN",
-            "GROUPS": tile.groups,
-            "SLABS": tile.p // (64 * tile.groups),
+            "MMA_ATOM": f"MMA_64x{tile.q}x32_F32{formats}_SS_TN",
+            "TILED": self.tiled,
+            "GROUPS": self.groups,
+            "SLABS": tile.p // 64 // self.groups,
             "TILE_Q": tile.q,
-            "PARTIALS": tile.partials,
+            "PARTIALS": self.partials,
             "GRANULE": self.granule,
-            "MULTICAST": tile.family == "tiled",
-            "TRACE": tile.trace,
-            "SCALE_BATCHES": ceil_div(stages, 4) + 1,
-            "OUT_FORMAT": FORMAT_CODES[self.out_dtype],
+            "OUT_FORMAT": FORMAT_CODES[self.variant.out_dtype],
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],
             "BOX_BYTES": self.box_bytes,
-            "BOXES": min(boxes, per_slab),
-            "BUFFERS": max(1, boxes // per_slab),
+            "BOXES": min(boxes, boxes_per_slab),
+            "BUFFERS": max(1, boxes // boxes_per_slab),
             "MAX_STAGES": stages,
-            "STAGES_OFFSET": offset,
+            "STAGES_OFFSET": stages_offset,
             "THREADS": self.threads,
             "MIN_BLOCKS": self.most_resident,
-            "MATH_REGISTERS": self.math_registers,
+            "MATH_REGISTERS": 232 if self.groups == 2 else 0,
         }
-        if width not in COMMON_WIDTHS:
+        if tile.q not in COMMON_WIDTHS:
             defines["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1
         return Program(ROOT, f"sm90/{tile.family}.cuh", tuple(defines.items()))
 
 
-_interned = functools.cache(Kernel)  # so that what a kernel derives is derived once
+kernel_for = functools.cache(Kernel)

@@ -6,47 +6,50 @@ import torch
 
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8
-from fp8dispatch.layout import ALIGNED, ceil_div
+from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Launch, Operand
 from fp8dispatch_backends.arguments import packer
 from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
-from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, SCALE_BATCH, TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma, writes_by_tma
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 from fp8dispatch_backends.cutlass.sm90.tensor_map import descriptor
 
-# CuTe's CacheHintSm90.
-EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-TRACE = 0
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
+ROWS_READ_ONCE = 1024  # up to here all users of a weight's tile run at once, so L2 need not keep it
+BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a band is crossed, at least
+# Fetching 256 bytes at a time suits the memory best, but makes a short kernel wait longer for its first stage.
+LONG_STREAM_BYTES = 48 << 20
 
 
 def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
     assert device.handle is not None
-    gpu, tile, swapped = device.handle.index, kernel.tile, kernel.tile.family == "stream"
+    gpu, tile, swapped = device.handle.index, kernel.tile, not kernel.tiled
     p, q, out = (request.b, request.a, request.out.t()) if swapped else (request.a, request.b, request.out)
     function = driver.load(kernel.program, ARCH, tile.family, gpu)
     shared_bytes = kernel.shared_bytes(schedule.stages, schedule.splits)
     cluster = schedule.cluster_p * schedule.cluster_q * schedule.splits
     clusters_p = schedule.tiles or ceil_div(out.shape[0], tile.p * schedule.cluster_p)
-    rows = ceil_div(out.shape[0], clusters_p) if swapped else tile.p
     clusters_q = ceil_div(out.shape[1], tile.q * schedule.cluster_q)
     if swapped:
-        grid = clusters_p * cluster, clusters_q, 1
+        rows, grid = ceil_div(request.n, clusters_p), (clusters_p * cluster, clusters_q, 1)
     else:
-        resident = device.processors
+        clusters = min(clusters_p * clusters_q, device.processors // cluster)
         if cluster > 1:
-            resident = driver.resident_clusters(function, gpu, kernel.threads, shared_bytes, cluster)
-        grid = min(clusters_p * clusters_q, resident, device.processors // cluster) * cluster, 1, 1
-    run = driver.launcher(
-        function, gpu, grid, kernel.threads, shared_bytes, cluster, overlapped=schedule.overlapped
-    )
+            clusters = min(clusters, driver.resident_clusters(function, gpu, kernel.threads, shared_bytes, cluster))
+        rows, grid = tile.p, (clusters * cluster, 1, 1)
+    run = driver.launcher(function, gpu, grid, kernel.threads, shared_bytes, cluster, overlapped=True)
 
-    by_tma = not swapped and writes_by_tma(request)
-    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu, schedule.promotion)
-    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu, schedule.promotion)
-    out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if by_tma else b""
+    out_by_tma, p_scales_by_tma = kernel.tiled and writes_by_tma(request), kernel.tiled and scales_by_tma(request)
+    wide = request.b.data.nbytes >= LONG_STREAM_BYTES
+    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu, wide)
+    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu, wide)
+    out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if out_by_tma else b""
+    p_scale_map = descriptor(p.scale, rows, 4 * SCALE_BATCH, gpu) if p_scales_by_tma and p.scale else b""
     k_blocks = ceil_div(request.k, TILE_K)
-    weight_hint = EVICT_FIRST if schedule.evict_weight else EVICT_NORMAL
+    weight_hint = EVICT_FIRST if request.m <= ROWS_READ_ONCE else EVICT_NORMAL
+    bands = ceil_div(request.m, max(BAND_ROWS, BAND_BYTES // request.k))
     pack = packer(
         kernel.program,
         out_p_stride=out.strides[0],
@@ -58,22 +61,19 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
         k_blocks=k_blocks,
         **_grid_fields("p", p),
         **_grid_fields("q", q),
+        p_scales_by_tma=p_scales_by_tma,
         bias_format=FORMAT_CODES[request.bias.dtype] if request.bias else 0,
         accumulate=request.accumulate,
         stages=schedule.stages,
-        prefetch_blocks=schedule.prefetch_blocks,
+        stage_bytes=(rows + tile.q) * TILE_K,
         cluster_p=schedule.cluster_p,
         cluster_q=schedule.cluster_q,
         clusters_p=clusters_p,
         clusters_q=clusters_q,
-        band=min(schedule.band, clusters_p),
-        out_by_tma=by_tma,
+        band=ceil_div(clusters_p, bands),
+        out_by_tma=out_by_tma,
         rows=out.shape[0] // clusters_p,
         taller=out.shape[0] % clusters_p,
-        trace=TRACE,
-        stage_bytes=(rows + tile.q) * TILE_K,
-        ramp=schedule.ramp,
-        debug=schedule.debug,
         splits=schedule.splits,
         split_blocks=ceil_div(k_blocks, schedule.splits),
     )
@@ -81,20 +81,14 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     out_is_number = out.dtype in FP8 and not out_is_tensor
 
     def launch(
-        p: torch.Tensor,
-        q: torch.Tensor,
-        p_scale: Any,
-        q_scale: Any,
-        bias: Any,
-        out: torch.Tensor,
-        out_scale: Any,
+        p: torch.Tensor, q: torch.Tensor, p_scale: Any, q_scale: Any, bias: Any, out: torch.Tensor, out_scale: Any
     ) -> None:
         if swapped:
             p, q, p_scale, q_scale = q, p, q_scale, p_scale
-        target = out.data_ptr()
+        target, p_scales = out.data_ptr(), p_scale.data_ptr() if p_is_tensor else 0
         run(
             pack(
-                p_scale.data_ptr() if p_is_tensor else 0,
+                p_scales,
                 q_scale.data_ptr() if q_is_tensor else 0,
                 out_scale.data_ptr() if out_is_tensor else 0,
                 0 if bias is None else bias.data_ptr(),
@@ -102,22 +96,14 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
                 0.0 if q_is_tensor else q_scale,
                 out_scale if out_is_number else 1.0,
                 target,
-                p.data_ptr(),
-                p_map,
-                q.data_ptr(),
-                q_map,
-                target,
-                out_map,
+                p.data_ptr(), p_map,
+                q.data_ptr(), q_map,
+                target, out_map,
+                p_scales, p_scale_map,
             )
         )
 
     return launch
-
-
-def writes_by_tma(request: GemmRequest) -> bool:
-    out = request.out.tidy()
-    adds_in_16_bits = request.accumulate and out.dtype != torch.float32
-    return out.rows_aligned(ALIGNED) and request.n * out.dtype.itemsize % ALIGNED == 0 and not adds_in_16_bits
 
 
 def _grid_fields(name: str, side: Operand) -> dict[str, int]:

@@ -1,76 +1,17 @@
 // The math warpgroups' loop over K.
+//
+// A multiplier hands a tile's sums to `retire(slab)`, and does so where wgmmas are in flight: some slabs
+// are still `pending` when `multiply_tile` returns, to be retired under the next tile's first wgmmas or by
+// `retire_pending`. Below kBatch blocks of K the caller must use the latter.
 #pragma once
 
+#include "sm90/mma.cuh"
 #include "sm90/scales.cuh"
-
-// A thread holds, of each 8 columns j of a slab, the elements
-//   [4j + 0, 4j + 1] = row lane / 4 of its warp's 16, columns 8j + 2 (lane % 4) and the next,
-//   [4j + 2, 4j + 3] = the same, 8 rows further down.
-using Slab = float[kTileQ / 2];
-using Sums = Slab[kSlabs];
-
-// The first of a warp's 16 rows in one of its slabs.
-DEVICE int warp_row(int warp, int slab) { return (warp / 4 * kSlabs + slab) * 64 + warp % 4 * 16; }
-
-// Keeps the compiler from moving a use of registers across the asynchronous wgmmas that write them.
-DEVICE void pin(Slab& slab) {
-#pragma unroll
-  for (int i = 0; i < kTileQ / 2; ++i) cute::warpgroup_fence_operand(slab[i]);
-}
-
-DEVICE void clear(Slab& slab) {
-#pragma unroll
-  for (int i = 0; i < kTileQ / 2; ++i) slab[i] = 0.f;
-}
-
-// A math warp's view of the ring of stages, which `readers` blocks of a cluster share.
-struct Stages {
-  const Params& params;
-  Ring<kMaxStages>& ring;
-  Stage* stages;
-  int warp, readers;
-  Cursor cursor;
-
-  DEVICE void wait_until_full() { wait(ring.full[cursor.index], cursor.phase); }
-  DEVICE void advance() { cursor.advance(params.stages); }
-
-  // Starts the product of the current stage for one slab, as one group of wgmmas.
-  DEVICE void multiply(Slab& result, int slab, bool add) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kTileK / 32; ++step)
-      mma(result, descriptor((warp / 4 * kSlabs + slab) * 64, step), descriptor(kTileP, step), add || step > 0,
-          cute::make_int_sequence<kTileQ / 2>{});
-    cute::warpgroup_commit_batch();
-  }
-
-  // Each warp tells each block that wrote into the stage. Its lanes have met in the wgmma wait before.
-  DEVICE void release(int stage) {
-    if (MULTICAST) ring.empty[stage].arrive(lane_index(), lane_index() < readers);
-    else if (lane_index() == 0) ring.empty[stage].arrive();
-  }
-
- private:
-  // Rows of 128 bytes, swizzled by 128, in groups of 8 that are 1024 bytes apart. Addresses count 16 bytes.
-  DEVICE uint64_t descriptor(int row, int step) {
-    uint32_t stage = (cute::cast_smem_ptr_to_uint(stages) & 0x3FFFF) / 16 + cursor.index * (sizeof(Stage) / 16);
-    return 1ull << 62 | (1024ull / 16) << 32 | uint32_t(stage + row * (kTileK / 16) + 2 * step);
-  }
-
-  template <int... kIndex>
-  static DEVICE void mma(Slab& result, uint64_t p, uint64_t q, bool add, cute::int_sequence<kIndex...>) {
-    Mma::fma(p, q, result[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
-  }
-};
-
-// Both multipliers leave a tile's sums to `retire(slab)`, and call it where wgmmas are in flight to hide it:
-// some slabs are still `pending` when `multiply_tile` returns, and are retired under the next tile's
-// first wgmmas, or by `retire_pending`.
 
 // Sums the whole of K in the tensor cores' short accumulator.
 struct FastMultiplier {
   Stages stages;
-  ScaleRing& unused;
+  ScaleRing& no_scales;
   bool pending = false;
 
   template <class Retire>
@@ -107,73 +48,76 @@ struct FastMultiplier {
   template <class Retire>
   DEVICE void retire_pending(Retire retire) {
     if (kSlabs > 1) retire(kSlabs - 1);
+    pending = false;
   }
 };
 
-// The block scales of one unit, which is one slab by one block of K. While wgmmas run, shared memory
-// answers slowly, so these are read well before they are used.
-struct UnitScales {
-  static constexpr int kShared = kGranule > 1 ? kScalesQ : 1;
-  float rows[2], shared[kShared];  // the latter are Q's, where one serves 8 columns or more
+// The scales of a thread's two rows of one slab, for the blocks that are left of a batch.
+struct RowScales {
+  float4 upper, lower;
 
-  DEVICE void load(const BlockScales& block, int warp, int slab) {
-    if (!kBlockScaled) return;
-    rows[0] = block.p[warp_row(warp, slab) + lane_index() / 4];
-    rows[1] = block.p[warp_row(warp, slab) + lane_index() / 4 + 8];
-#pragma unroll
-    for (int i = 0; i < kShared; ++i) shared[i] = kGranule > 1 ? block.q[i] : 1.f;
+  DEVICE void load(const ScaleBatch& batch, int warp, int slab) {
+    const float4* rows = batch.p + warp_row(warp, slab) + lane_index() / 4;
+    if (kBlockScaled) upper = rows[0], lower = rows[8];
+  }
+  DEVICE float2 take() {
+    float2 first{upper.x, lower.x};
+    upper = {upper.y, upper.z, upper.w}, lower = {lower.y, lower.z, lower.w};
+    return first;
   }
 };
 
-// Q's scales, where each column has its own.
+// Q's scales for one block: one for each granule, or for each of this thread's columns.
 struct ColumnScales {
-  float2 pairs[kTileQ / 8];
+  static constexpr int kCount = kGranule == 1 ? kTileQ / 4 : kScalesQ;
+  alignas(16) float values[kCount];
 
-  DEVICE void load(const BlockScales& block) {
-    if (kGranule != 1) return;
+  DEVICE void load(const ScaleBatch& batch, int block) {
+    using Run = cute::conditional_t<kGranule != 1, float, cute::conditional_t<kTileQ % 16 == 0, float4, float2>>;
+    const Run* runs = reinterpret_cast<const Run*>(batch.q[block]);
 #pragma unroll
-    for (int j = 0; j < kTileQ / 8; ++j) pairs[j] = reinterpret_cast<const float2*>(block.q)[4 * j + lane_index() % 4];
+    for (int i = 0; kBlockScaled && i < sizeof(values) / sizeof(Run); ++i)
+      reinterpret_cast<Run*>(values)[i] = runs[kGranule == 1 ? 4 * i + lane_index() % 4 : i];
   }
 };
 
-DEVICE void promote(Slab& sums, const Slab& partial, const UnitScales& unit, const ColumnScales& columns) {
+DEVICE void promote(Slab& sums, const Slab& partial, float2 rows, const ColumnScales& columns) {
 #pragma unroll
   for (int i = 0; i < kTileQ / 2; ++i) {
-    int j = i / 4;
-    float row = unit.rows[i / 2 % 2];
+    float row = i % 4 < 2 ? rows.x : rows.y;
     if constexpr (!kBlockScaled) sums[i] += partial[i];
-    else if constexpr (kGranule > 1) sums[i] = fmaf(partial[i], row * unit.shared[j * kScalesQ / (kTileQ / 8)], sums[i]);
-    else sums[i] = fmaf(partial[i] * (i % 2 ? columns.pairs[j].y : columns.pairs[j].x), row, sums[i]);
+    else if constexpr (kGranule == 1) sums[i] = fmaf(partial[i] * columns.values[i / 4 * 2 + i % 2], row, sums[i]);
+    else sums[i] = fmaf(partial[i], row * columns.values[i / 4 * kScalesQ / (kTileQ / 8)], sums[i]);
   }
 }
 
-// Sums each unit in the short accumulator, and adds it to fp32 sums, times its block scales.
+// Sums each unit (one slab by one block of K) in the short accumulator, and adds it to fp32 sums, times
+// its block scales. Shared memory answers slowly while wgmmas run, so scales are read well before their use.
 //
 // With two sets of partial sums, a unit is promoted while the next is multiplied. With one, the other
-// warpgroup keeps the tensor cores busy meanwhile, provided that this one is back in time: so it makes sure
-// of the next stage and the next scales before it waits for its wgmmas, and not after.
+// warpgroup keeps the tensor cores busy meanwhile, provided that this one is back in time: so it looks
+// ahead to the next stage and the next scales before it waits for its wgmmas, and not after.
 struct PromotingMultiplier {
   Stages stages;
   ScaleRing& scale_ring;
   bool pending = false;
   Cursor batch;
+  RowScales rows[kSlabs];
+  ColumnScales next_columns;  // unless each column has its own, which are too many to hold twice
 
   template <class Retire>
   DEVICE void multiply_tile(Sums& sums, int blocks, Retire retire) {
-    if (!pending || blocks < kBatch) {
-      retire_pending(retire);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) clear(sums[slab]);
-    }
-    UnitScales next;
-    if (kLooksAhead) stages.wait_until_full(), next.load(*wait_for_scales(batch), stages.warp, 0);
+    for (int slab = 0; slab < kSlabs; ++slab)
+      if (!pending) clear(sums[slab]);
+    if (kLooksAhead) look_ahead(batch, 0);
 #pragma unroll 1
     for (; blocks >= kBatch; blocks -= kBatch, pending = false) {
-      accumulate<kBatch>(sums, 0, blocks > kBatch, next, retire);
+      accumulate<kBatch>(sums, 0, blocks > kBatch, retire);
       release_scales();
     }
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block) accumulate<1>(sums, block, block + 1 < blocks, next, retire);
+    for (int block = 0; block < blocks; ++block) accumulate<1>(sums, block, block + 1 < blocks, retire);
     if (blocks > 0) release_scales();
     pending = true;
   }
@@ -181,8 +125,7 @@ struct PromotingMultiplier {
   template <class Retire>
   DEVICE void retire_pending(Retire retire) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
-      if (pending) retire(slab);
+    for (int slab = 0; slab < kSlabs; ++slab) retire(slab);
     pending = false;
   }
 
@@ -193,44 +136,55 @@ struct PromotingMultiplier {
   // Blocks [first, first + kBlocks) of the current batch; `more` follow in this tile.
   // Straight-line code with nothing in flight at its end, since ptxas would serialise wgmmas across a loop.
   template <int kBlocks, class Retire>
-  DEVICE void accumulate(Sums& sums, int first, bool more, UnitScales& next, Retire retire) {
+  DEVICE void accumulate(Sums& sums, int first, bool more, Retire retire) {
     constexpr int kUnits = kBlocks * kSlabs;
-    const BlockScales* blocks = (kLooksAhead ? scale_ring.batch(batch.index) : wait_for_scales(batch)) + first;
+    const ScaleBatch& scales = kLooksAhead ? scale_ring.batch(batch.index) : wait_for_scales(batch);
     Slab partials[kSets];
-    UnitScales scales[kSets];
     ColumnScales columns;
     int stage_of[kSets];
 #pragma unroll
     for (int unit = 0; unit < kUnits + kLag; ++unit) {
-      const int done = unit - kLag, set = unit % kSets, slab = unit % kSlabs;
-      if (done >= 0 && done % kSlabs == 0) columns.load(blocks[done / kSlabs]);
+      const int slab = unit % kSlabs, done = unit - kLag, done_slab = done % kSlabs;
+      const bool may_retire = kBlocks == kBatch && done >= 0 && done < kSlabs;
+      if (done >= 0 && done_slab == 0) {
+        if (kGranule != 1) columns = next_columns;
+        else if (!may_retire) columns.load(scales, first + done / kSlabs);
+      }
       if (unit < kUnits) {
         if (!kLooksAhead && slab == 0) stages.wait_until_full();
-        pin(partials[set]);
-        stages.multiply(partials[set], slab, false);
-        stage_of[set] = stages.cursor.index;
+        pin(partials[unit % kSets]);
+        stages.multiply(partials[unit % kSets], slab, false);
+        stage_of[unit % kSets] = stages.cursor.index;
         if (slab == kSlabs - 1) stages.advance();
-        if (kLooksAhead) scales[set] = next;
-        else scales[set].load(blocks[unit / kSlabs], stages.warp, slab);
       }
+      if (may_retire && pending) retire(done), clear(sums[done]);
+      if (may_retire && kGranule == 1) columns.load(scales, 0);  // only now, as retiring needs the registers
+      if (int due = unit + kLooksAhead; due < kSlabs && first == 0) rows[due].load(scales, stages.warp, due);
+      if (!kLooksAhead && kGranule > 1 && slab == 0 && unit < kUnits) next_columns.load(scales, first + unit / kSlabs);
       if (done < 0) continue;
-      if (kBlocks == kBatch && done < kSlabs && pending) retire(done), clear(sums[done]);
-      if (kLooksAhead && (unit + 1 < kUnits || more)) {
-        if (slab == kSlabs - 1) stages.wait_until_full();
+
+      const float2 row_scales = rows[done_slab].take();
+      if (kLooksAhead && slab == kSlabs - 1 && (unit + 1 < kUnits || more)) {
         Cursor following = batch;
         following.advance(kBatchesHeld);
-        bool crosses = kBlocks == kBatch && unit + 1 == kUnits;
-        next.load(crosses ? *wait_for_scales(following) : blocks[(unit + 1) / kSlabs], stages.warp, (unit + 1) % kSlabs);
+        if (kBlocks == kBatch && unit + 1 == kUnits) look_ahead(following, 0);
+        else look_ahead(batch, first + unit / kSlabs + 1, false);
       }
       if (unit < kUnits) cute::warpgroup_wait<kLag>();
       else cute::warpgroup_wait<0>();
       pin(partials[done % kSets]);
-      if (done % kSlabs == kSlabs - 1) stages.release(stage_of[done % kSets]);
-      promote(sums[done % kSlabs], partials[done % kSets], scales[done % kSets], columns);
+      if (done_slab == kSlabs - 1) stages.release(stage_of[done % kSets]);
+      promote(sums[done_slab], partials[done % kSets], row_scales, columns);
     }
   }
 
-  DEVICE const BlockScales* wait_for_scales(Cursor cursor) {
+  DEVICE void look_ahead(Cursor place, int block, bool new_batch = true) {
+    stages.wait_until_full();
+    if (new_batch) rows[0].load(wait_for_scales(place), stages.warp, 0);
+    if (kGranule > 1) next_columns.load(scale_ring.batch(place.index), block);
+  }
+
+  DEVICE const ScaleBatch& wait_for_scales(Cursor cursor) {
     if (kBlockScaled) wait(scale_ring.full[cursor.index], cursor.phase);
     return scale_ring.batch(cursor.index);
   }

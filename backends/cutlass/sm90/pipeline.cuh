@@ -43,15 +43,15 @@ struct Loader {
   Cursor cursor;
 
   // Blocks [k_begin, k_end) of the tile at (p, q).
-  DEVICE void load_tile(int p, int q, int k_begin, int k_end, bool first = true) {
+  DEVICE void load_tile(int p, int q, int k_begin, int k_end) {
 #pragma unroll 1
     for (int k = k_begin; k < k_end; ++k, cursor.advance(params.stages)) {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
       ring.full[cursor.index].arrive_and_expect_tx(params.stage_bytes);
-      if (MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
+      // The weight goes first, as it has further to come.
+      if (kTiled) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
       load(params.p_map, params.p_cache_hint, stages[cursor.index].p, p_share, p, k);
-      if (!MULTICAST) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
-      if (first && k == k_begin + params.ramp - 1) wait(ring.full[0], 0);
+      if (!kTiled) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
     }
   }
 
@@ -64,7 +64,7 @@ struct Loader {
  private:
   DEVICE void load(const TensorMap& map, uint64_t hint, unsigned char (*tile)[kTileK], Share share, int row, int k) {
     auto* barrier = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
-    if (MULTICAST && share.receivers)
+    if (kTiled && share.receivers)
       cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint, tile[share.first_row], k * kTileK,
                                              row + share.first_row);
     else
@@ -76,17 +76,13 @@ DEVICE void prefetch_descriptor(const TensorMap& map) {
   cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
 }
 
-constexpr int kPrefetchPace = 300;  // cycles
-
 // Run by one thread while the previous kernel finishes: draws the weight into L2 at about the memory's
-// pace. It stops when the first stage has arrived or is on its way, as prefetches would hold up the loads.
-DEVICE void prefetch_weight(const Params& params, const TensorMap& weight, const cutlass::arch::ClusterBarrier& loading, int row,
+// pace. It stops when the loads begin, since TMA works in order and prefetches would hold them up.
+DEVICE void prefetch_weight(const TensorMap& weight, const cutlass::arch::ClusterBarrier& loading, int row,
                             int k_begin, int k_end) {
-  for (int k = k_begin; k < min(k_end, k_begin + params.prefetch_blocks) && !loading.test_wait(0); ++k) {
+  constexpr int kMostBlocks = 16, kCyclesApart = 300;
+  for (int k = k_begin; k < min(k_end, k_begin + kMostBlocks) && !loading.test_wait(0); ++k) {
     cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&weight, k * kTileK, row);
-    if (k > k_begin) {
-      long long start = clock64();
-      while (clock64() - start < kPrefetchPace && !loading.test_wait(0));
-    }
+    for (long long start = clock64(); k > k_begin && clock64() - start < kCyclesApart && !loading.test_wait(0);) {}
   }
 }

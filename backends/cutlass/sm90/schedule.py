@@ -1,18 +1,18 @@
-"""What is decided at launch."""
+"""What is decided at launch, and so costs no further binary."""
 
 from typing import NamedTuple
 
 
 class Schedule(NamedTuple):
+    """How a kernel's blocks divide one problem."""
+
     stages: int
-    splits: int = 1
-    cluster_p: int = 1
-    cluster_q: int = 1
-    band: int = 8
-    prefetch_blocks: int = 16
-    evict_weight: bool = False
-    tiles: int = 0
-    ramp: int = 0
-    promotion: int = 3
-    debug: int = 0
-    overlapped: bool = True
+    tiles: int = 0  # stream: the tiles that the weight's rows are cut into
+    splits: int = 1  # stream: the blocks of a cluster, each with its part of K
+    cluster_p: int = 1  # tiled: the blocks of a cluster that share a tile of the weight
+    cluster_q: int = 1  # ... and that share a tile of the activation
+
+    def __str__(self) -> str:
+        if self.tiles:
+            return f"({self.stages} stages, {self.tiles} tiles of the weight, K split {self.splits} ways)"
+        return f"({self.stages} stages, clusters of {self.cluster_p}x{self.cluster_q})"

@@ -2,7 +2,7 @@
 // and TMA writes them while the next tile is multiplied.
 #pragma once
 
-#include "sm90/mainloop.cuh"
+#include "sm90/mma.cuh"
 
 constexpr int kStagedBytes = bytes_of(kStaged);
 // A box is 16 rows of kBoxBytes, swizzled by that width. A buffer holds kBoxes of them, and a
@@ -84,26 +84,29 @@ DEVICE void wait_for_buffers() {
 }
 
 // The warp's 16 rows of one slab, which start at (p, q), in as many rounds as a buffer needs.
-template <class Result>
-DEVICE void store_slab(const Params& params, Result result, Box (&boxes)[kBoxes], int p, int q) {
+// `with_results(use)` calls `use` with a function from the index of a sum to its result.
+template <class Results>
+DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[kBoxes], int p, int q, int p_end) {
 #pragma unroll
   for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
     const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
+    with_results([&](auto result) ALWAYS_INLINE {
 #pragma unroll
-    for (int box = 0; box < count; ++box) {
-      float values[kBoxColumns / 2];
+      for (int box = 0; box < count; ++box) {
+        float values[kBoxColumns / 2];
 #pragma unroll
-      for (int i = 0; i < kBoxColumns / 2; ++i) values[i] = result((first + box) * (kBoxColumns / 2) + i);
-      if (box == 0) wait_for_buffers<kBuffers - 1>();
-      boxes[box].fill(values);
-    }
+        for (int i = 0; i < kBoxColumns / 2; ++i) values[i] = result((first + box) * (kBoxColumns / 2) + i);
+        if (box == 0) wait_for_buffers<kBuffers - 1>();
+        boxes[box].fill(values);
+      }
+    });
     keep_order();
     cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
     __syncwarp();
     if (!params.out_by_tma) {
 #pragma unroll 1
-      for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, p, q + (first + box) * kBoxColumns, params.p_size);
-    } else if (lane_index() == 0 && params.debug != 1) {
+      for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, p, q + (first + box) * kBoxColumns, p_end);
+    } else if (lane_index() == 0) {
 #pragma unroll
       for (int box = 0; box < count; ++box) boxes[box].write_by_tma(params, p, q + (first + box) * kBoxColumns);
       cute::tma_store_arrive();

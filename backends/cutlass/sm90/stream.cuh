@@ -125,10 +125,11 @@ struct Output {
         visit(i, row, rows[row] + column * column_bytes, (owned >> i / 4 & 1) && column < columns[row]);
       }
     };
+    const Fp8Divider divide(out_scale);
     each_element([&](int i, int row, char*, bool) {
       float2 scales = kBlockScaled ? float2{1.f, 1.f} : q_scales[i / 4 * 4];
       sums[i] = fmaf(sums[i] * (i % 2 ? scales.y : scales.x), row_scales[row], biases[row]);
-      if (bytes_of(kOut) == 1) sums[i] = divide_for_fp8(sums[i], out_scale);
+      if (bytes_of(kOut) == 1) sums[i] = divide(sums[i]);
     });
     if (kStaged == kFp32 && params.accumulate)
       each_element([&](int i, int, char* target, bool exists) { sums[i] += exists ? load_as_float(target, 0, kOut) : 0.f; });
@@ -140,7 +141,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
-  mark(params, 0);
   const int warp = warp_index();
   const Work work(params);
 
@@ -162,21 +162,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   if (warp < kMathWarps) {
     Exchange exchange(params, work, shared, stages, warp);
     if (params.splits > 1) cute::cluster_wait();  // the others' barriers exist
-    mark(params, 1);
     wait_for_previous_kernel();
-    mark(params, 2);
     Output output(params, work, shared, warp);
-#if TRACE
-    wait(shared.ring.full[0], 0);
-#endif
-    mark(params, 3);
     Sums sums;
     Multiplier{{params, shared.ring, stages, warp, 1}, shared.scale_ring}.multiply_tile(sums, work.k_end - work.k_begin, [](int) {});
-    mark(params, 5);
     if (params.splits > 1) exchange.reduce(sums[0]);
-    mark(params, 6);
     output.write(sums[0], exchange.owned);
-    mark(params, 4);
     return;
   }
   if (warp == kMathWarps) {
@@ -187,11 +178,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
       let_next_kernel_start();
     }
   } else {
-    if (cute::elect_one_sync()) prefetch_weight(params, params.p_map, shared.loading, work.p, work.k_begin, work.k_end);
+    if (cute::elect_one_sync()) prefetch_weight(params.p_map, shared.loading, work.p, work.k_begin, work.k_end);
     if constexpr (kBlockScaled) {
       __syncwarp();
       wait_for_previous_kernel();
-      ScaleLoader<32>{params, shared.scale_ring, lane_index()}.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      ScaleLoader loader{params, shared.scale_ring, unsigned(lane_index()), 32};
+      loader.load_tile(p_grid(params), q_grid(params), work.p, work.q, work.k_begin, work.k_end);
       asm volatile("cp.async.wait_all;" ::: "memory");
     }
   }

@@ -21,24 +21,28 @@ _SWIZZLES = {
     64: _Swizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: _Swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
+_Promotion = cuda.CUtensorMapL2promotion
+_PROMOTIONS = {False: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B, True: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B}
 _PROBES = (0x7F0000000000, 0x12345678FF0)
 
 
-def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, promotion: int = 0) -> bytes:
+def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bool = False) -> bytes:
     """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
+
+    L2 fetches 128 bytes at a time for it, or 256 if it is `wide`.
 
     A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
     for each one: encoding it anew in every call would cost more than the launch.
     """
     bind_context(gpu)
-    first, second = (_encode(matrix, box_rows, box_bytes, address, promotion) for address in _PROBES)
+    first, second = (_encode(matrix, box_rows, box_bytes, address, wide) for address in _PROBES)
     addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))
     if addresses != _PROBES or first[8:] != second[8:]:
         raise DriverError("this CUDA driver lays out tensor maps in an unknown way")
     return first[8:]
 
 
-def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int, promotion: int) -> bytes:
+def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int, wide: bool) -> bytes:
     size, (rows, columns) = matrix.dtype.itemsize, matrix.shape
     memory = ctypes.create_string_buffer(256)
     aligned = round_up(ctypes.addressof(memory), 128)
@@ -53,7 +57,7 @@ def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int, promoti
         (c_uint32 * 2)(1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(_SWIZZLES[box_bytes]),
-        promotion,
+        int(_PROMOTIONS[wide]),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # zeros
     )
     checked((status,))
