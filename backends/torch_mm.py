@@ -41,6 +41,9 @@ TENSORWISE = Speed(2.2, 0.81, 1474, 1.0, 0.92, 20)
 ROWWISE = Speed(3.25, 0.71, 1296, 2.45, 0.39, 20)
 BLOCKWISE = Speed(3.7, 0.80, 1273, 2.1, 0.62, 23)
 FAST_ACCUM_GAIN = 1.1
+# The model does not know cuBLAS's tiles, and is 15% too hopeful for one shape in twenty. With this margin
+# the automatic choice loses least.
+DOUBT = 1.12
 H100_PROCESSORS = 132
 
 
@@ -94,7 +97,7 @@ class Torch(Backend):
         speed = BLOCKWISE if request.k_block else ROWWISE if rowwise else TENSORWISE
         kernel = f"{'scaled_mm' if request.k_block else '_scaled_mm'}, {request.scaling}"
         build = functools.partial(_build, request, device)
-        return [Offer(kernel, device_us(request, device, speed), speed.host_us, build)]
+        return [Offer(kernel, DOUBT * device_us(request, device, speed), speed.host_us, build)]
 
 
 def device_us(request: GemmRequest, device: Device, speed: Speed) -> float:

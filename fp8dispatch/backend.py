@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import Block
-from fp8dispatch.request import GemmRequest, Launch, QuantizeRequest, RepackRequest
+from fp8dispatch.request import GemmRequest, Launch
 
 TORCH_OP_HOST_US = 7.0  # the host time of one small eager operator
 

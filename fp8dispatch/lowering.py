@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from fp8dispatch.arguments import Call, Checked
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import WHOLE, Block, grid_shape
 from fp8dispatch.layout import ALIGNED, Argument, Layout, Spec
-from fp8dispatch.request import GemmRequest, Operand, QuantizeRequest
+from fp8dispatch.request import GemmRequest, Operand
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,12 +9,13 @@ import torch
 
 from fp8dispatch import registry, settings
 from fp8dispatch.arguments import Call, Checked, check_call
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
 from fp8dispatch.layout import Signature, Spec, allocator, from_signature
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
 from fp8dispatch.private import current_gpu
-from fp8dispatch.request import Launch, QuantizeRequest
+from fp8dispatch.request import Launch
 from fp8dispatch.verify import verified
 
 PLANS_KEPT = 16384

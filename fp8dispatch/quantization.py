@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp8dispatch import registry
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import probe
 from fp8dispatch.formats import FP8, WIDE, names
 from fp8dispatch.grid import BLOCK_SIZES, WHOLE, Block, counts_that_fit, grid_shape, read_axis, scale_in_place
@@ -19,7 +20,6 @@ from fp8dispatch.lowering import as_matrix
 from fp8dispatch.ops import define, storage_signature
 from fp8dispatch.plan import PLANS_KEPT, current
 from fp8dispatch.private import intercepted
-from fp8dispatch.request import QuantizeRequest
 
 GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal

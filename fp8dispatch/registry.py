@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Missing, Offer
+from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.epilogue import finish
 from fp8dispatch.errors import UnsupportedError
-from fp8dispatch.request import GemmRequest, Launch, QuantizeRequest, RepackRequest, Request
+from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch.staging import Staging, stage
+
+Request = GemmRequest | QuantizeRequest | RepackRequest
 
 # A graph replay pays no host time, and an eager loop pays what the device does not hide. One plan serves
 # both, so that they give the same bits; this is the weight of the eager case.

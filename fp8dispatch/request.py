@@ -1,4 +1,4 @@
-"""The jobs that a backend can be asked for. A request is checked, hashable and holds no tensors."""
+"""The GEMM that a backend is asked for. A request is checked, hashable and holds no tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,35 +57,3 @@ class GemmRequest:
         blocks = self.a.block, self.b.block
         spelled = " by ".join("x".join(str(size or "all") for size in block) for block in blocks)
         return next((name for name, known in SCALINGS.items() if known == blocks), spelled)
-
-
-@dataclass(frozen=True, slots=True)
-class QuantizeRequest:
-    """Quantize `source` into `data`, with one scale for each `block`.
-
-    Launched with ``(source, data, scale)``. A static scale is read (and rounded in place, if
-    `power_of_two` asks), and any other is written.
-    """
-
-    source: Layout
-    data: Layout
-    scale: Layout  # fp32
-    block: Block
-    static: bool = False
-    amax_limit: float | None = None
-    power_of_two: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class RepackRequest:
-    """Copy FP8 `source` into the corner of a row-major `target`, and fill the rest with zeros.
-
-    A target in bf16 gets the same values, and one in the fnuz twin gets half of each.
-    Launched with ``(source, target)``.
-    """
-
-    source: Layout
-    target: Layout
-
-
-Request = GemmRequest | QuantizeRequest | RepackRequest

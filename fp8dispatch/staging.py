@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from fp8dispatch.backend import TORCH_OP_HOST_US, GridNeeds, Needs
+from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.epilogue import finish
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FNUZ_TWIN, FP8, names
 from fp8dispatch.grid import WHOLE, grid_shape, spread
 from fp8dispatch.layout import ALIGNED, Layout, round_up
-from fp8dispatch.request import GemmRequest, Launch, Operand, RepackRequest
+from fp8dispatch.request import GemmRequest, Launch, Operand
 
 A, B, SCALE_A, SCALE_B, BIAS, OUT, OUT_SCALE = range(7)  # the arguments of a GEMM's launch
 ONE_SCALE = Layout(torch.float32, (1, 1), (0, 0))

@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fp8dispatch import fp8_gemm, registry
+from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import probe
 from fp8dispatch.layout import Layout
-from fp8dispatch.request import RepackRequest
 from fp8dispatch_backends.emulate import gemm
 from tests.support import (
     BF16,

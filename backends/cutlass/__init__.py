@@ -1,57 +1,33 @@
 """Our own NVIDIA kernels, on CUTLASS and CuTe headers, compiled by NVRTC on first use."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 
-from fp8dispatch.backend import Backend, Missing, Needs, Offer
+from fp8dispatch.backend import Missing, Needs, Offer
 from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
-from fp8dispatch.formats import OCP, WIDE
-from fp8dispatch.grid import WHOLE
-from fp8dispatch.layout import ALIGNED
-from fp8dispatch.request import GemmRequest, Launch
-from fp8dispatch_backends.cutlass.sm90.kernel import Kernel
-from fp8dispatch_backends.cutlass.sm90.model import candidates
-from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+from fp8dispatch.request import GemmRequest
+from fp8dispatch_backends.cutlass import sm90
+from fp8dispatch_backends.cutlass.convert import Converters
 
+ARCHITECTURES = {"sm90": sm90}
 PACKAGES = ("nvidia-cutlass", "nvidia-cuda-cccl", "cuda-bindings", "cuda-pathfinder")
-HOST_US = 12.0
-LARGEST = 2**31 - 1024  # coordinates and scale strides are 32-bit, and a tile may reach past the edge
 
 
-class Cutlass(Backend):
+class Cutlass(Converters):
     preference = 1
 
     def missing(self, device: Device) -> Missing | None:
         return _missing_package()
 
     def needs(self, request: GemmRequest, device: Device) -> Needs:
-        if device.arch != "sm90":
-            raise UnsupportedError("it runs on sm90")
-        # In the main loop both sides' scales are read from memory.
-        return Needs(OCP, alignment=ALIGNED, number_scales=not request.k_block, outputs=WIDE + OCP)
+        if device.arch not in ARCHITECTURES:
+            raise UnsupportedError(f"it runs on {' and '.join(ARCHITECTURES)}")
+        return ARCHITECTURES[device.arch].needs(request)
 
-    def gemm(self, request: GemmRequest, device: Device) -> Iterator[Offer]:
-        if request.k_block not in (WHOLE, 128):
-            raise UnsupportedError(f"its scale blocks along K are 128 long, not {request.k_block}")
-        strides = [4 * stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
-        if max(request.m, request.n, request.k, *strides) > LARGEST:
-            raise UnsupportedError(f"M, N, K and the scales' strides in bytes must be at most {LARGEST}")
-        for kernel, schedule, time_us in candidates(request, device):
-            yield Offer(
-                kernel,
-                time_us,
-                HOST_US,
-                functools.partial(_build, request, kernel, schedule, device),
-                schedule,
-            )
-
-
-def _build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
-    from fp8dispatch_backends.cutlass.sm90.launch import build  # imports the compiler
-
-    return build(request, kernel, schedule, device)
+    def gemm(self, request: GemmRequest, device: Device) -> Iterable[Offer]:
+        return ARCHITECTURES[device.arch].offers(request, device)
 
 
 @functools.cache

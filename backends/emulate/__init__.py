@@ -5,9 +5,10 @@ import functools
 import torch
 
 from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Needs, Offer
+from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8, WIDE
-from fp8dispatch.request import GemmRequest, QuantizeRequest, RepackRequest
+from fp8dispatch.request import GemmRequest
 from fp8dispatch_backends.emulate import convert, gemm
 
 FP32_FLOPS_PER_US = 4e7

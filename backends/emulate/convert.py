@@ -3,10 +3,10 @@
 import torch
 from torch.nn.functional import pad
 
+from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.formats import FNUZ_TWIN, to_fnuz_twin, to_fp8
 from fp8dispatch.grid import WHOLE, Block, scale_in_place
 from fp8dispatch.layout import ceil_div, round_up
-from fp8dispatch.request import QuantizeRequest, RepackRequest
 
 BAND_ELEMENTS = 1 << 22  # rows are converted in bands of about this size, to bound the fp32 temporaries
 

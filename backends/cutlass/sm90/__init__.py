@@ -1,1 +1,41 @@
 """The kernels for Hopper, on TMA and wgmma."""
+
+import functools
+from collections.abc import Iterator
+
+from fp8dispatch.backend import Needs, Offer
+from fp8dispatch.device import Device
+from fp8dispatch.errors import UnsupportedError
+from fp8dispatch.formats import OCP, WIDE
+from fp8dispatch.grid import WHOLE
+from fp8dispatch.layout import ALIGNED
+from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.model import candidates
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+
+HOST_US = 11.0
+LARGEST = 2**31 - 1024  # coordinates and scale strides are 32-bit, and a tile may reach past the edge
+
+
+def needs(request: GemmRequest) -> Needs:
+    # In the main loop both sides' scales are read from memory.
+    return Needs(OCP, alignment=ALIGNED, number_scales=not request.k_block, outputs=WIDE + OCP)
+
+
+def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
+    if request.k_block not in (WHOLE, TILE_K):
+        raise UnsupportedError(f"its scale blocks along K are {TILE_K} long, not {request.k_block}")
+    strides = [4 * stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
+    if max(request.m, request.n, request.k, *strides) > LARGEST:
+        raise UnsupportedError(f"M, N, K and the scales' strides in bytes must be at most {LARGEST}")
+    for kernel, schedule, time_us in candidates(request, device):
+        yield Offer(
+            kernel, time_us, HOST_US, functools.partial(_build, request, kernel, schedule, device), schedule
+        )
+
+
+def _build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
+    from fp8dispatch_backends.cutlass.sm90.launch import build  # imports the compiler
+
+    return build(request, kernel, schedule, device)

@@ -46,7 +46,7 @@ struct Params {
   int p_shift, p_stride, p_k_stride, q_shift, q_stride, q_k_stride;
   int p_scales_by_tma;
   int bias_format, accumulate;
-  int stages, stage_bytes;
+  int stages, p_box_rows, q_box_rows;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
   int cluster_p, cluster_q, clusters_p, clusters_q, band;
   int out_by_tma;
@@ -60,7 +60,7 @@ struct Params {
   const void* bias;  // or null
   float p_number, q_number, out_number;
   void* out;
-  TensorMap p_map, q_map, out_map, p_scale_map;
+  TensorMap p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map;
 };
 
 // One side's scale grid.

@@ -18,7 +18,6 @@ TILE_K = 128
 SCALE_BATCH = 4
 MOST_STAGES = 12
 SHARED_BYTES = 227 * 1024
-SUM_REGISTERS = 200  # of a math thread's 232, what may hold sums and scales without a spill
 COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe has the rest in a header that takes long to parse
 
 

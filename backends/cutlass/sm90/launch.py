@@ -19,7 +19,7 @@ from fp8dispatch_backends.cutlass.sm90.tensor_map import descriptor
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
 ROWS_READ_ONCE = 1024  # up to here all users of a weight's tile run at once, so L2 need not keep it
 BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a band is crossed, at least
-# Fetching 256 bytes at a time suits the memory best, but makes a short kernel wait longer for its first stage.
+# Fetching 256 bytes at a time suits the memory best, but delays a short kernel's first stage.
 LONG_STREAM_BYTES = 48 << 20
 
 
@@ -37,16 +37,29 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     else:
         clusters = min(clusters_p * clusters_q, device.processors // cluster)
         if cluster > 1:
-            clusters = min(clusters, driver.resident_clusters(function, gpu, kernel.threads, shared_bytes, cluster))
+            clusters = min(
+                clusters, driver.resident_clusters(function, gpu, kernel.threads, shared_bytes, cluster)
+            )
         rows, grid = tile.p, (clusters * cluster, 1, 1)
     run = driver.launcher(function, gpu, grid, kernel.threads, shared_bytes, cluster, overlapped=True)
 
-    out_by_tma, p_scales_by_tma = kernel.tiled and writes_by_tma(request), kernel.tiled and scales_by_tma(request)
+    out_by_tma, p_scales_by_tma = (
+        kernel.tiled and writes_by_tma(request),
+        kernel.tiled and scales_by_tma(request),
+    )
     wide = request.b.data.nbytes >= LONG_STREAM_BYTES
-    p_map = descriptor(p.data, rows // schedule.cluster_q, TILE_K, gpu, wide)
-    q_map = descriptor(q.data, tile.q // schedule.cluster_p, TILE_K, gpu, wide)
+    p_box_rows, q_box_rows = rows // schedule.cluster_q, tile.q // schedule.cluster_p
+    # The streaming kernel's last tile is one of the shorter ones.
+    p_edge_rows = request.n // clusters_p if swapped else request.m % p_box_rows
+    p_map, p_edge_map = (descriptor(p.data, x, TILE_K, gpu, wide) for x in (p_box_rows, p_edge_rows))
+    q_map, q_edge_map = (
+        descriptor(q.data, x, TILE_K, gpu, wide) for x in (q_box_rows, out.shape[1] % q_box_rows)
+    )
     out_map = descriptor(out.tidy(), 16, kernel.box_bytes, gpu) if out_by_tma else b""
-    p_scale_map = descriptor(p.scale, rows, 4 * SCALE_BATCH, gpu) if p_scales_by_tma and p.scale else b""
+    p_scale_map, p_scale_edge_map = (
+        descriptor(p.scale, x, 4 * SCALE_BATCH, gpu) if p_scales_by_tma and p.scale else b""
+        for x in (rows, request.m % rows)
+    )
     k_blocks = ceil_div(request.k, TILE_K)
     weight_hint = EVICT_FIRST if request.m <= ROWS_READ_ONCE else EVICT_NORMAL
     bands = ceil_div(request.m, max(BAND_ROWS, BAND_BYTES // request.k))
@@ -65,7 +78,8 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
         bias_format=FORMAT_CODES[request.bias.dtype] if request.bias else 0,
         accumulate=request.accumulate,
         stages=schedule.stages,
-        stage_bytes=(rows + tile.q) * TILE_K,
+        p_box_rows=p_box_rows,
+        q_box_rows=q_box_rows,
         cluster_p=schedule.cluster_p,
         cluster_q=schedule.cluster_q,
         clusters_p=clusters_p,
@@ -81,11 +95,18 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
     out_is_number = out.dtype in FP8 and not out_is_tensor
 
     def launch(
-        p: torch.Tensor, q: torch.Tensor, p_scale: Any, q_scale: Any, bias: Any, out: torch.Tensor, out_scale: Any
+        p: torch.Tensor,
+        q: torch.Tensor,
+        p_scale: Any,
+        q_scale: Any,
+        bias: Any,
+        out: torch.Tensor,
+        out_scale: Any,
     ) -> None:
         if swapped:
             p, q, p_scale, q_scale = q, p, q_scale, p_scale
         target, p_scales = out.data_ptr(), p_scale.data_ptr() if p_is_tensor else 0
+        p_data, q_data = p.data_ptr(), q.data_ptr()
         run(
             pack(
                 p_scales,
@@ -96,10 +117,20 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
                 0.0 if q_is_tensor else q_scale,
                 out_scale if out_is_number else 1.0,
                 target,
-                p.data_ptr(), p_map,
-                q.data_ptr(), q_map,
-                target, out_map,
-                p_scales, p_scale_map,
+                p_data,
+                p_map,
+                p_data,
+                p_edge_map,
+                q_data,
+                q_map,
+                q_data,
+                q_edge_map,
+                target,
+                out_map,
+                p_scales,
+                p_scale_map,
+                p_scales,
+                p_scale_edge_map,
             )
         )
 

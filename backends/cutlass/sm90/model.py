@@ -1,5 +1,6 @@
-"""Which kernels and schedules can serve a request, and how long each will take."""
+"""The kernels and schedules that are worth an estimate for a request."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -7,12 +8,37 @@ import torch
 from fp8dispatch.device import Device
 from fp8dispatch.layout import ALIGNED, ceil_div
 from fp8dispatch.request import GemmRequest
-from fp8dispatch_backends.cutlass.sm90.kernel import SUM_REGISTERS, TILE_K, Kernel, Tile, Variant, kernel_for
+from fp8dispatch_backends.cutlass.sm90.cost import Problem, time_us, usable_processors
+from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel, Tile, Variant, kernel_for
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
+# One weight never needs more than these twelve binaries, whatever M is.
 STREAM_WIDTHS = (8, 16, 32, 64)
-TILES = [Tile("tiled", *x) for x in ((64,64),(64,128),(128,64),(128,128),(256,128),(128,48),(128,96),(128,160),(128,192),(256,64),(256,96),(256,112))]
+COMMON_TILES = ((64, 64), (64, 96), (128, 96), (128, 128), (128, 160))
+TILES = (*COMMON_TILES, (64, 128), (128, 192), (256, 128))
+# A scale for each column takes registers, and so does dividing by an output's scale.
+CROWDED_TILES = (*COMMON_TILES, (128, 64), (256, 96))
+
 SM_SHARED_BYTES = 228 * 1024
+RESERVED_SHARED_BYTES = 1024  # for each block
+SMALL_WEIGHT, MEDIUM_WEIGHT = 8e6, 20e6  # bytes
+
+
+def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, Schedule, float]]:
+    """Each with its estimated time."""
+    variant = Variant.of(request)
+    out_bytes = request.out.dtype.itemsize * (1 + request.accumulate)
+    problem = Problem(
+        request.m,
+        request.n,
+        request.k,
+        out_bytes,
+        device.processors,
+        device.bandwidth,
+        not writes_by_tma(request),
+    )
+    for kernel, schedule in (*_streamed(problem, variant), *_tiled(problem, variant)):
+        yield kernel, schedule, time_us(problem, kernel, schedule)
 
 
 def writes_by_tma(request: GemmRequest) -> bool:
@@ -22,28 +48,53 @@ def writes_by_tma(request: GemmRequest) -> bool:
 
 
 def scales_by_tma(request: GemmRequest) -> bool:
-    return request.a.block == (1, TILE_K) and request.a.scale is not None and request.a.scale.rows_aligned(ALIGNED)
+    scale = request.a.scale
+    return request.a.block == (1, TILE_K) and scale is not None and scale.rows_aligned(ALIGNED)
 
 
-def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, Schedule, float]]:
-    m, n, blocks, variant = request.m, request.n, ceil_div(request.k, 128), Variant.of(request)
-    for q in {next((q for q in STREAM_WIDTHS if m <= q), 64), *((32,) if 32 < m <= 128 else ())}:
-        kernel, across = kernel_for(Tile("stream", 64, q), variant), ceil_div(m, q)
-        for splits in (1, 2, 4, 8):
-            slots = (132 if splits <= 2 else 120) // splits
-            need = ceil_div(ceil_div(n, 64) * across, slots)
-            if ceil_div(blocks, splits) * (splits - 1) >= blocks or (need > (4 if splits == 1 else 2) and (m > 64 or splits > 1)):
-                continue
-            tiles = min(max(need * slots // across, ceil_div(n, 64)), ceil_div(n, 8))
-            for resident in {min(need, kernel.most_resident), min(2 * need, kernel.most_resident)}:
-                stages = min(12, (SM_SHARED_BYTES // resident - 1024 - kernel.shared_bytes(0, splits)) // kernel.stage_bytes)
-                if stages >= 3:
-                    yield kernel, Schedule(stages, tiles, splits), 1
-    for tile in TILES:
-        kernel = kernel_for(tile, variant)
-        if kernel.sum_registers > SUM_REGISTERS + 24 * (kernel.groups == 1) or (tile.p > 64 and 2 * m <= tile.p) or m <= 16:
+@functools.cache
+def tiled_kernels(variant: Variant) -> list[Kernel]:
+    crowded = variant.sums == "groups" or (variant.sums == "blocks" and variant.out_dtype.itemsize == 1)
+    return [kernel_for(Tile("tiled", *shape), variant) for shape in (CROWDED_TILES if crowded else TILES)]
+
+
+def _tiled(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
+    for kernel in tiled_kernels(variant):
+        if 2 * problem.m <= (kernel.tile.p if kernel.groups > 1 else STREAM_WIDTHS[-2]):
             continue
-        for cp, cq in ((1, 1), (2, 1), (1, 2), (1, 4)):
-            if (cp > 1 and m <= tile.p) or (cq == 4 and m > tile.p):
-                continue
-            yield kernel, Schedule(kernel.memory.stages, 0, 1, cp, cq), 1
+        down, across = ceil_div(problem.m, kernel.tile.p), ceil_div(problem.n, kernel.tile.q)
+        # A pair that lacks its second tile idles an SM, and many pairs of low tiles hold each other up.
+        pairs_rows = down in (2, 4) if kernel.groups == 1 else down % 2 == 0 or down > 8
+        for cluster_p, cluster_q in ((1, 1), (1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1)):
+            if across >= cluster_q:
+                yield kernel, Schedule(kernel.memory.stages, cluster_p=cluster_p, cluster_q=cluster_q)
+
+
+def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
+    m, n, blocks = problem.m, problem.n, ceil_div(problem.k, TILE_K)
+    # Memory sets the pace here, so promotion is free. The weight's scales are read for each of its rows.
+    variant = variant._replace(sums="promoted" if variant.sums in ("fast", "promoted") else "blocks")
+    fitting = next((width for width in STREAM_WIDTHS if m <= width), STREAM_WIDTHS[-1])
+    for width in (fitting, *[STREAM_WIDTHS[-2]] * (STREAM_WIDTHS[-2] < m <= 128)):
+        kernel = kernel_for(Tile("stream", 64, width), variant)
+        down, fewest = ceil_div(m, width), ceil_div(n, kernel.tile.p)
+        for splits in (1, 2, 4, 8):
+            clusters = usable_processors(problem.processors, splits) // splits
+            per_sm = ceil_div(fewest * down, clusters)
+            no_empty_split = ceil_div(blocks, splits) * (splits - 1) < blocks
+            if no_empty_split and (per_sm == 1 or (splits == 1 and down == 1)):
+                tiles = min(per_sm * clusters // down, ceil_div(n, 8))
+                yield kernel, Schedule(_stream_stages(problem, kernel, per_sm, splits), tiles, splits)
+
+
+def _stream_stages(problem: Problem, kernel: Kernel, per_sm: int, splits: int) -> int:
+    """Leaving half of each SM free lets the next kernel start early, which saves it half a microsecond.
+
+    But its blocks may then land two to an SM, which costs in proportion to the weight. So a block of a
+    large weight takes all the shared memory that is its share, in stages that it hardly needs.
+    """
+    leaves_room = per_sm == 1 and problem.n * problem.k < (MEDIUM_WEIGHT if splits > 1 else SMALL_WEIGHT)
+    share = (
+        SM_SHARED_BYTES // (2 if leaves_room else min(per_sm, kernel.most_resident)) - RESERVED_SHARED_BYTES
+    )
+    return min(kernel.memory.stages, (share - kernel.shared_bytes(0, splits)) // kernel.stage_bytes)

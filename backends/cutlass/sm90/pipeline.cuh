@@ -28,61 +28,82 @@ struct Cursor {
   }
 };
 
-// The part of one operand's tile that this block loads, and the blocks of the cluster that receive it.
-struct Share {
-  int first_row = 0;
-  unsigned short receivers = 0;  // 0: this block alone
+// TMA takes several times longer over a row past the edge than over a real one, so the box that would
+// cross the edge has a descriptor of its own, cut to fit. What stays in the buffer past the edge only
+// reaches results that are not stored.
+struct Boxed {
+  const TensorMap &whole, &edge;
+  int box_rows, size;
+
+  // Null if the box at `row` lies outside.
+  DEVICE const TensorMap* at(int row) const { return row + box_rows <= size ? &whole : row < size ? &edge : nullptr; }
 };
+
+// One operand as a block loads it. The blocks of a cluster that share its tile each load one box of that,
+// and multicast it.
+struct Source {
+  Boxed boxes;
+  uint64_t cache_hint;
+  int tile_rows, first_row = 0;
+  unsigned short receivers = 0;  // 0: this block alone
+
+  DEVICE int bytes_at(int row) const { return max(0, min(tile_rows, boxes.size - row)) * kTileK; }
+
+  DEVICE void load(const TensorMap* map, uint64_t* barrier, unsigned char (*tile)[kTileK], int row, int k) const {
+    if (kTiled && !map) return;
+    if (kTiled && receivers)
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, receivers, cache_hint, tile[first_row], k * kTileK, row + first_row);
+    else
+      cute::SM90_TMA_LOAD_2D::copy(map, barrier, cache_hint, tile, k * kTileK, row);
+  }
+};
+
+DEVICE Source p_source(const Params& x) {
+  return {{x.p_map, x.p_edge_map, x.p_box_rows, x.p_size}, x.p_cache_hint, kTiled ? kTileP : x.p_box_rows};
+}
+DEVICE Source q_source(const Params& x) { return {{x.q_map, x.q_edge_map, x.q_box_rows, x.q_size}, x.q_cache_hint, kTileQ}; }
 
 // Run by one thread.
 struct Loader {
-  const Params& params;
   Ring<kMaxStages>& ring;
   Stage* stages;
-  Share p_share, q_share;
+  int stage_count;
+  Source p_source, q_source;
   Cursor cursor;
 
   // Blocks [k_begin, k_end) of the tile at (p, q).
   DEVICE void load_tile(int p, int q, int k_begin, int k_end) {
+    const TensorMap *p_map = p_source.boxes.at(p + p_source.first_row), *q_map = q_source.boxes.at(q + q_source.first_row);
+    const int bytes = p_source.bytes_at(p) + q_source.bytes_at(q);
 #pragma unroll 1
-    for (int k = k_begin; k < k_end; ++k, cursor.advance(params.stages)) {
+    for (int k = k_begin; k < k_end; ++k, cursor.advance(stage_count)) {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
-      ring.full[cursor.index].arrive_and_expect_tx(params.stage_bytes);
+      ring.full[cursor.index].arrive_and_expect_tx(bytes);
+      auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
       // The weight goes first, as it has further to come.
-      if (kTiled) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
-      load(params.p_map, params.p_cache_hint, stages[cursor.index].p, p_share, p, k);
-      if (!kTiled) load(params.q_map, params.q_cache_hint, stages[cursor.index].q, q_share, q, k);
+      if (kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
+      p_source.load(p_map, full, stages[cursor.index].p, p, k);
+      if (!kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
     }
   }
 
   // A block must outlive the last arrivals that the others of its cluster send it.
   DEVICE void drain() {
-    for (int i = 0; i < params.stages; ++i, cursor.advance(params.stages))
-      wait(ring.empty[cursor.index], cursor.phase ^ 1);
-  }
-
- private:
-  DEVICE void load(const TensorMap& map, uint64_t hint, unsigned char (*tile)[kTileK], Share share, int row, int k) {
-    auto* barrier = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
-    if (kTiled && share.receivers)
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint, tile[share.first_row], k * kTileK,
-                                             row + share.first_row);
-    else
-      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, tile, k * kTileK, row);
+    for (int i = 0; i < stage_count; ++i, cursor.advance(stage_count)) wait(ring.empty[cursor.index], cursor.phase ^ 1);
   }
 };
 
-DEVICE void prefetch_descriptor(const TensorMap& map) {
-  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+DEVICE void prefetch_descriptor(const TensorMap* map) {
+  if (map) cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
 }
 
 // Run by one thread while the previous kernel finishes: draws the weight into L2 at about the memory's
 // pace. It stops when the loads begin, since TMA works in order and prefetches would hold them up.
-DEVICE void prefetch_weight(const TensorMap& weight, const cutlass::arch::ClusterBarrier& loading, int row,
+DEVICE void prefetch_weight(const TensorMap* weight, const cutlass::arch::ClusterBarrier& loading, int row,
                             int k_begin, int k_end) {
   constexpr int kMostBlocks = 16, kCyclesApart = 300;
-  for (int k = k_begin; k < min(k_end, k_begin + kMostBlocks) && !loading.test_wait(0); ++k) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&weight, k * kTileK, row);
+  for (int k = k_begin; weight && k < min(k_end, k_begin + kMostBlocks) && !loading.test_wait(0); ++k) {
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(weight, k * kTileK, row);
     for (long long start = clock64(); k > k_begin && clock64() - start < kCyclesApart && !loading.test_wait(0);) {}
   }
 }

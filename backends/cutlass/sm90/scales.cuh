@@ -27,6 +27,11 @@ struct alignas(128) ScaleRing : Ring<kBatchesHeld> {
 
 constexpr int kScaleBytes = kBlockScaled * kBatchesHeld * sizeof(ScaleBatch);
 
+// Null where P's scales are gathered, and for a tile outside.
+DEVICE const TensorMap* p_scale_map(const Params& x, int p) {
+  return kTiled && x.p_scales_by_tma ? Boxed{x.p_scale_map, x.p_scale_edge_map, kTileP, x.p_size}.at(p) : nullptr;
+}
+
 // Run by `threads` threads, a multiple of kBatch, for which the ring's full barriers wait.
 struct ScaleLoader {
   const Params& params;
@@ -40,16 +45,16 @@ struct ScaleLoader {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
       ScaleBatch& batch = ring.batch(cursor.index);
       auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
-      if (params.p_scales_by_tma && thread == 0) {
-        ring.full[cursor.index].expect_transaction(sizeof(batch.p));
-        cute::SM90_TMA_LOAD_2D::copy(&params.p_scale_map, full, params.p_cache_hint, batch.p, k, p);
+      if (const TensorMap* map = p_scale_map(params, p); map && thread == 0) {
+        ring.full[cursor.index].expect_transaction(min(kTileP, params.p_size - p) * sizeof(float4));
+        cute::SM90_TMA_LOAD_2D::copy(map, full, params.p_cache_hint, batch.p, k, p);
       }
       if (const int block = thread % kBatch; k + block < k_end) {
         const Grid p_block = p_scales.from_block(k + block), q_block = q_scales.from_block(k + block);
-#pragma unroll 2
+#pragma unroll 1
         for (int i = params.p_scales_by_tma ? kTileP : thread / kBatch; i < kTileP; i += threads / kBatch)
           copy_async(&batch.p[i].x + block, p_block.at(p + i));
-#pragma unroll 2
+#pragma unroll 1
         for (int i = thread / kBatch; i < kScalesQ; i += threads / kBatch)
           copy_async(batch.q[block] + (kGranule == 1 ? place_of_column(i) : i), q_block.at(q + i * kGranule));
       }

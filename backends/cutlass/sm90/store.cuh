@@ -108,7 +108,8 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
       for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, p, q + (first + box) * kBoxColumns, p_end);
     } else if (lane_index() == 0) {
 #pragma unroll
-      for (int box = 0; box < count; ++box) boxes[box].write_by_tma(params, p, q + (first + box) * kBoxColumns);
+      for (int box = 0; box < count; ++box)
+        if (p < p_end && q + (first + box) * kBoxColumns < params.q_size) boxes[box].write_by_tma(params, p, q + (first + box) * kBoxColumns);
       cute::tma_store_arrive();
     }
   }

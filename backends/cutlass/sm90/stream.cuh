@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   const Work work(params);
 
   if (warp == kMathWarps && cute::elect_one_sync()) {
-    prefetch_descriptor(params.p_map), prefetch_descriptor(params.q_map);
+    prefetch_descriptor(p_source(params).boxes.at(work.p)), prefetch_descriptor(q_source(params).boxes.at(work.q));
     shared.ring.init(1, kMathWarps);
     shared.loading.init(1);
     cutlass::arch::fence_barrier_init();
@@ -174,11 +174,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();
       shared.loading.arrive();
-      Loader{params, shared.ring, stages}.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      Loader{shared.ring, stages, params.stages, p_source(params), q_source(params)}.load_tile(work.p, work.q, work.k_begin, work.k_end);
       let_next_kernel_start();
     }
   } else {
-    if (cute::elect_one_sync()) prefetch_weight(params.p_map, shared.loading, work.p, work.k_begin, work.k_end);
+    if (cute::elect_one_sync()) prefetch_weight(p_source(params).boxes.at(work.p), shared.loading, work.p, work.k_begin, work.k_end);
     if constexpr (kBlockScaled) {
       __syncwarp();
       wait_for_previous_kernel();

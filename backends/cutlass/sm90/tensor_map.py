@@ -22,7 +22,10 @@ _SWIZZLES = {
     128: _Swizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
 _Promotion = cuda.CUtensorMapL2promotion
-_PROMOTIONS = {False: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B, True: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B}
+_PROMOTIONS = {
+    False: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    True: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+}
 _PROBES = (0x7F0000000000, 0x12345678FF0)
 
 
@@ -34,6 +37,8 @@ def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bo
     A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
     for each one: encoding it anew in every call would cost more than the launch.
     """
+    if box_rows == 0:
+        return b""
     bind_context(gpu)
     first, second = (_encode(matrix, box_rows, box_bytes, address, wide) for address in _PROBES)
     addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))

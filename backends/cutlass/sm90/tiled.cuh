@@ -28,33 +28,35 @@ DEVICE int gatherers(const Params& params) {
 DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
   Scheduler scheduler{params};
   // Blocks in one row of the cluster share P, and those in one column share Q.
-  Share p_share, q_share;
+  Source p = p_source(params), q = q_source(params);
   if (params.cluster_q > 1) {
-    p_share.first_row = scheduler.rank_q() * (kTileP / params.cluster_q);
-    for (int i = 0; i < params.cluster_q; ++i) p_share.receivers |= 1 << (i * params.cluster_p + scheduler.rank_p());
+    p.first_row = scheduler.rank_q() * params.p_box_rows;
+    for (int i = 0; i < params.cluster_q; ++i) p.receivers |= 1 << (i * params.cluster_p + scheduler.rank_p());
   }
   if (params.cluster_p > 1) {
-    q_share.first_row = scheduler.rank_p() * (kTileQ / params.cluster_p);
-    q_share.receivers = ((1 << params.cluster_p) - 1) << (scheduler.rank_q() * params.cluster_p);
+    q.first_row = scheduler.rank_p() * params.q_box_rows;
+    q.receivers = ((1 << params.cluster_p) - 1) << (scheduler.rank_q() * params.cluster_p);
   }
   Tile tile = scheduler.tile();
+  prefetch_descriptor(p.boxes.at(tile.p + p.first_row)), prefetch_descriptor(q.boxes.at(tile.q + q.first_row));
   wait_for_previous_kernel();
   shared.loading.arrive();
-  Loader loader{params, shared.ring, stages, p_share, q_share};
+  Loader loader{shared.ring, stages, params.stages, p, q};
   for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
     loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
   let_next_kernel_start();  // any earlier, and its prefetches would compete with these loads
-  if (p_share.receivers | q_share.receivers) loader.drain();
+  if (p.receivers | q.receivers) loader.drain();
 }
 
 DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   const unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
   Scheduler scheduler{params};
   if (warp == kMathWarps + 3 && cute::elect_one_sync()) {
-    if (params.p_scales_by_tma) prefetch_descriptor(params.p_scale_map);
-    if (params.out_by_tma) prefetch_descriptor(params.out_map);
-    int row = scheduler.tile().q + scheduler.rank_p() * (kTileQ / params.cluster_p);
-    prefetch_weight(params.q_map, shared.loading, row, 0, params.k_blocks);
+    Tile tile = scheduler.tile();
+    prefetch_descriptor(p_scale_map(params, tile.p));
+    if (params.out_by_tma) prefetch_descriptor(&params.out_map);
+    int row = tile.q + scheduler.rank_p() * params.q_box_rows;
+    prefetch_weight(q_source(params).boxes.at(row), shared.loading, row, 0, params.k_blocks);
   }
   __syncwarp();
   wait_for_previous_kernel();
@@ -91,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
   auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
   const int warp = warp_index(), cluster = params.cluster_p * params.cluster_q;
 
-  if (warp == kMathWarps && cute::elect_one_sync()) prefetch_descriptor(params.p_map), prefetch_descriptor(params.q_map);
+  if (warp == kMathWarps && cute::elect_one_sync()) prefetch_descriptor(&params.p_map), prefetch_descriptor(&params.q_map);
   if (warp == 0 && cute::elect_one_sync()) {
     shared.ring.init(1, kMathWarps * cluster);
     cutlass::arch::fence_barrier_init();
