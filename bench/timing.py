@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 ROUNDS = 7
+SCRUB_BYTES = 128 << 20  # read between replays, to empty L2
 REPLAY_US = 1000.0  # long enough to hide the few microseconds between two graphs
 
 Work = Callable[[], object]
@@ -36,6 +37,7 @@ class Clock:
     def __init__(self, rounds: int = ROUNDS) -> None:
         self.rounds = rounds
         self._kept: list[torch.cuda.CUDAGraph] = []
+        self._scrub = torch.zeros(SCRUB_BYTES // 4, device=torch.cuda.current_stream().device)
         self._open_pool()
 
     def _open_pool(self) -> None:
@@ -72,14 +74,16 @@ class Clock:
         for replay in replays.values():
             replay()
         order = list(itertools.chain.from_iterable(turns(list(replays), self.rounds)))
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-        events[0].record()
-        for name, event in zip(order, events[1:], strict=True):
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
+        for name, (start, end) in zip(order, events, strict=True):
+            # A kernel that reads its weight evict-first would otherwise hit what its predecessor left in L2.
+            self._scrub.max()
+            start.record()
             replays[name]()
-            event.record()
+            end.record()
         self.wait()
         times: dict[str, list[float]] = {name: [] for name in replays}
-        for name, (start, end) in zip(order, itertools.pairwise(events), strict=True):
+        for name, (start, end) in zip(order, events, strict=True):
             times[name].append(1e3 * start.elapsed_time(end))
         return times
 

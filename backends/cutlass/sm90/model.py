@@ -54,7 +54,7 @@ def scales_by_tma(request: GemmRequest) -> bool:
 
 @functools.cache
 def tiled_kernels(variant: Variant) -> list[Kernel]:
-    crowded = variant.sums == "groups" or (variant.sums == "blocks" and variant.out_dtype.itemsize == 1)
+    crowded = variant.sums == "groups" or (variant.sums != "fast" and variant.out_dtype.itemsize == 1)
     return [kernel_for(Tile("tiled", *shape), variant) for shape in (CROWDED_TILES if crowded else TILES)]
 
 
