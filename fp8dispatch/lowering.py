@@ -9,8 +9,8 @@ from fp8dispatch.arguments import Call, Checked
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import WIDE
-from fp8dispatch.grid import WHOLE, Block, grid_shape
-from fp8dispatch.layout import ALIGNED, Argument, Layout, Spec
+from fp8dispatch.grid import WHOLE, Block
+from fp8dispatch.layout import Argument, Layout, Spec
 from fp8dispatch.request import GemmRequest, Operand
 
 
@@ -41,8 +41,8 @@ def lower(call: Call, checked: Checked, device: Device) -> Lowered:
     scale_a, scale_b = matrix(call.scale_a), matrix(call.scale_b)
     if scale_a and isinstance(call.scale_a, Spec) and len(call.scale_a.shape) == 1 < len(checked.a.shape):
         scale_a = scale_a.t()  # [M]
-    quantize_a, a = _operand(as_matrix(checked.a), scale_a, checked.block_a, device)
-    quantize_b, b = _operand(as_matrix(checked.b).t(), scale_b and scale_b.t(), checked.block_b, device)
+    quantize_a, a = _operand(as_matrix(checked.a), scale_a, checked.block_a, device.e4m3)
+    quantize_b, b = _operand(as_matrix(checked.b).t(), scale_b and scale_b.t(), checked.block_b, device.e4m3)
     out = matrix(call.out) or Layout.packed(checked.out_dtype, a.data.shape[0], b.data.shape[0])
     bias, out_scale = matrix(call.bias), matrix(call.out_scale)
     gemm = GemmRequest(
@@ -52,13 +52,12 @@ def lower(call: Call, checked: Checked, device: Device) -> Lowered:
 
 
 def _operand(
-    data: Layout, scale: Layout | None, block: Block, device: Device
+    data: Layout, scale: Layout | None, block: Block, dtype: torch.dtype
 ) -> tuple[QuantizeRequest | None, Operand]:
     data, quantize = data.tidy(), None
     if data.dtype in WIDE:
-        scale = Layout.packed(torch.float32, *grid_shape(data.shape, block))
-        quantized = Layout.packed(device.e4m3, *data.shape, pitch_multiple=ALIGNED)
-        quantize, data = QuantizeRequest(data, quantized, scale, block), quantized
+        quantize = QuantizeRequest.for_gemm(data, block, dtype)
+        data, scale = quantize.data, quantize.scale
     if scale is not None:
         rows, blocks = (size != 1 for size in scale.shape)
         block = (block[0] if rows else WHOLE, block[1] if blocks else WHOLE)

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +22,8 @@ PLANS_KEPT = 16384
 
 # (a, b, scale_a, scale_b, bias, out, out_scale) -> the result
 Plan = Callable[..., torch.Tensor]
+Allocator = Callable[[], torch.Tensor]
+Result = TypeVar("Result")
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -39,7 +41,11 @@ def cached_plan(
         return None
     checked = check_call(call)
     device = probe(checked.a.device)
-    lowered = lower(call, checked, device)
+    return build_plan(call, checked, lower(call, checked, device), device)
+
+
+def build_plan(call: Call, checked: Checked, lowered: Lowered, device: Device) -> Plan:
+    """Choose and build the kernels of a lowered call."""
     with current(device):
         route, launch = registry.build(lowered.gemm, device, settings.forced_backend(call.backend))
         if settings.checking():
@@ -87,20 +93,44 @@ def assemble(call: Call, checked: Checked, lowered: Lowered, launch: Launch, dev
     return plan
 
 
-def quantizer(request: QuantizeRequest, device: Device) -> Callable[[torch.Tensor], tuple[Any, Any]]:
-    """A function from a tensor to its fresh FP8 data and scales."""
-    assert device.handle is not None
-    new_data, new_scale = request.data.allocator(device.handle), request.scale.allocator(device.handle)
-    if request.source.nbytes == 0:
-        return lambda source: (new_data(), new_scale().fill_(1))
-    _, launch = registry.build(request, device)
+def quantizer(
+    request: QuantizeRequest, device: Device, allocators: Sequence[Allocator] = ()
+) -> Callable[..., list[torch.Tensor]]:
+    """A function from a tensor, and the preset if there is one, to its fresh FP8 data and scales.
 
-    def quantize(source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        data, scale = new_data(), new_scale()
-        launch(source, data, scale)
-        return data, scale
+    `allocators` make the results in other shapes than the request's matrices.
+    """
+    assert device.handle is not None
+    parts = request.parts
+    allocators = allocators or [x.allocator(device.handle) for part in parts for x in (part.data, part.scale)]
+
+    def scales_only(source: torch.Tensor, preset: Any, *results: torch.Tensor) -> None:
+        for part, scale in zip(parts, results[1::2], strict=True):
+            part.write_scales(preset if part.preset else 0.0, scale)
+
+    launch = registry.build(request, device)[1] if request.source.nbytes else scales_only
+
+    def quantize(source: torch.Tensor, preset: Any = None) -> list[torch.Tensor]:
+        results = [new() for new in allocators]
+        launch(source, preset, *results)
+        return results
 
     return quantize
+
+
+def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Result]:
+    """`run`, with the device made the current one where it is not."""
+    if device.handle is None or device.handle.type != "cuda":
+        return run
+    gpu = device.handle.index
+
+    def switching(*arguments: Any) -> Result:
+        if current_gpu() == gpu:
+            return run(*arguments)
+        with current(device):
+            return run(*arguments)
+
+    return switching
 
 
 def _quantizing(launch: Launch, lowered: Lowered, device: Device) -> Launch:
@@ -109,7 +139,7 @@ def _quantizing(launch: Launch, lowered: Lowered, device: Device) -> Launch:
 
     def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
         if quantize_a:
-            a, scale_a = quantize_a(a)
+            a, scale_a = quantize_a(a, scale_a)
         if quantize_b:
             b, scale_b = quantize_b(b)
         launch(a, b, scale_a, scale_b, bias, out, out_scale)

@@ -3,26 +3,35 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8dispatch import registry
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
-from fp8dispatch.conversion import QuantizeRequest
+from fp8dispatch.conversion import SMALLEST_SCALE, Preset, QuantizeRequest
 from fp8dispatch.device import probe
 from fp8dispatch.formats import FP8, WIDE, names
 from fp8dispatch.grid import BLOCK_SIZES, WHOLE, Block, counts_that_fit, grid_shape, read_axis, scale_in_place
-from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, Spec, allocator, describe, from_signature
+from fp8dispatch.layout import (
+    PLAIN_TENSORS,
+    Argument,
+    Layout,
+    Signature,
+    Spec,
+    allocator,
+    describe,
+    from_signature,
+)
 from fp8dispatch.lowering import as_matrix
 from fp8dispatch.ops import define, storage_signature
-from fp8dispatch.plan import PLANS_KEPT, current
+from fp8dispatch.plan import PLANS_KEPT, current, on_device, quantizer
 from fp8dispatch.private import intercepted
 
 GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
-SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
@@ -61,17 +70,13 @@ def quantize(
         amax_limit: Caps the maximum from which a scale is formed. Larger values saturate.
         power_of_two: Round each scale up to a power of two before the data is divided.
     """
-    tensor_argument("x", describe(x), WIDE)
-    if x.dim() == 0:
-        raise ValueError("x must have at least one axis")
-    block = _read_granularity(granularity)
-    if dtype is not None and dtype not in FP8:
-        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*FP8)}")
-    if amax_limit is not None:
-        if scale is not None:
-            raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
-        amax_limit = None if amax_limit == math.inf else _positive("amax_limit", amax_limit)
-    static = None if scale is None else _static_grid(scale, x, block)
+    block, amax_limit = check_options(describe(x), granularity, dtype, describe(scale), amax_limit)
+    if isinstance(scale, Tensor):
+        static = check_static(scale, x, block)
+    elif scale is not None:
+        static = torch.full((), _positive("scale", scale), dtype=torch.float32, device=x.device)
+    else:
+        static = None
 
     # A transposed matrix stays transposed, so that `quantize(w.t(), ...)` is a `b` that needs no copy.
     transposed = x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1
@@ -150,15 +155,13 @@ def _scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     return (*shape[:-1], columns) if block[0] == 1 else (rows, columns)
 
 
-def _static_grid(scale: Tensor | float, x: Tensor, block: Block) -> Tensor:
-    wanted = _scale_shape(tuple(x.shape), block)
-    if not isinstance(scale, Tensor):
-        return torch.full(wanted, _positive("scale", scale), dtype=torch.float32, device=x.device)
-    shape = scale_shape("scale", describe(scale))
+def check_static(scale: Tensor, x: Tensor, block: Block) -> Tensor:
+    """A static scale as one value, or in the shape of the grid."""
+    shape, wanted = scale_shape("scale", describe(scale)), _scale_shape(tuple(x.shape), block)
     if scale.device != x.device and not (is_single(shape) and scale.device.type == "cpu"):
         raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
     if is_single(shape):
-        return scale.detach().reshape(()).expand(wanted)
+        return scale.detach().reshape(())
     if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or (
         len(shape) == len(wanted) and shape != wanted
     ):
@@ -166,40 +169,62 @@ def _static_grid(scale: Tensor | float, x: Tensor, block: Block) -> Tensor:
     return scale.detach().reshape(wanted)
 
 
+def check_options(
+    x: Argument, granularity: object, dtype: object, scale: Argument, amax_limit: Any
+) -> tuple[Block, float | None]:
+    """Check the arguments of `quantize`, and give its block and its `amax_limit`."""
+    if len(tensor_argument("x", x, WIDE).shape) == 0:
+        raise ValueError("x must have at least one axis")
+    block = _read_granularity(granularity)
+    if dtype is not None and dtype not in FP8:
+        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*FP8)}")
+    if amax_limit is not None and scale is not NoneType:
+        raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
+    return block, None if amax_limit in (None, math.inf) else _positive("amax_limit", amax_limit)
+
+
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def _plan(
-    source: Signature, static: bool, block: Block, dtype: torch.dtype | None, *options: Any
-) -> Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]:
-    spec = from_signature(source)
+    source: Signature, static: Signature, block: Block, dtype: torch.dtype | None, *options: Any
+) -> Callable[[Tensor, Any], list[Tensor]]:
+    spec, given = from_signature(source), from_signature(static)
     assert isinstance(spec, Spec)
     device, matrix = probe(spec.device), as_matrix(spec).tidy()
     data = Layout.packed(dtype or device.e4m3, *matrix.shape)
     grid = Layout.packed(torch.float32, *grid_shape(matrix.shape, block))
-    new_data = allocator(spec.shape, data.dtype, spec.device)
-    new_scale = allocator(_scale_shape(spec.shape, block), torch.float32, spec.device)
-    gathered, launch = Layout.flatten(spec) is None, None
-    if matrix.nbytes:
-        with current(device):
-            _, launch = registry.build(QuantizeRequest(matrix, data, grid, block, static, *options), device)
+    preset, convert = read_preset(given, grid, spec.device)
+    allocators = (
+        allocator(spec.shape, data.dtype, spec.device),
+        allocator(_scale_shape(spec.shape, block), torch.float32, spec.device),
+    )
+    with current(device):
+        run = quantizer(QuantizeRequest(matrix, data, grid, block, preset, *options), device, allocators)
+    gathered = Layout.flatten(spec) is None
 
-    def run(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
-        with current(device):
-            data, scale = new_data(), new_scale()
-            if given is not None and given.device == scale.device:
-                scale.copy_(given)
-            elif given is not None and given.numel():  # one value on the host; a copy would synchronise
-                scale.fill_(given[(0,) * given.dim()].float().item())
-            elif launch is None:
-                scale.fill_(SMALLEST_SCALE)
-            if launch is not None:
-                launch(x.contiguous() if gathered else x, data, scale)
-        return data, scale
+    def converting(x: Tensor, scale: Any) -> list[Tensor]:
+        return run(x.contiguous() if gathered else x, convert(scale) if convert else scale)
 
-    return run
+    return on_device(converting if gathered or convert else run, device)
+
+
+def read_preset(
+    given: Argument, grid: Layout, device: torch.device, is_amax: bool = False
+) -> tuple[Preset | None, Callable[[Tensor], Any] | None]:
+    """How a quantizer reads a checked static scale, and the conversion that the scale needs first, if any."""
+    if not isinstance(given, Spec):
+        return None if given is NoneType else Preset(None, is_amax), None
+    if given.device != device:  # one value on the host; a copy would synchronise
+        return Preset(None, is_amax), lambda value: value.float().item()
+    single = is_single(tuple(given.shape))
+    preset = Preset(replace(grid, strides=(0, 0) if single else (grid.shape[1], 1), alignment=4), is_amax)
+    if single and given.dtype == torch.float32:
+        return preset, None
+    return preset, lambda values: values.float().contiguous()
 
 
 def _run(x: Tensor, static: Tensor | None, rows: int, columns: int, *options: Any) -> tuple[Tensor, Tensor]:
-    return _plan(storage_signature(x), static is not None, (rows, columns), *options)(x, static)
+    data, scale = _plan(storage_signature(x), storage_signature(static), (rows, columns), *options)(x, static)
+    return data, scale
 
 
 def _fake(

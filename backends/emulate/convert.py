@@ -1,5 +1,7 @@
 """Quantizing and repacking. These define the bytes that every other implementation must give."""
 
+from typing import Any
+
 import torch
 from torch.nn.functional import pad
 
@@ -11,22 +13,23 @@ from fp8dispatch.layout import ceil_div, round_up
 BAND_ELEMENTS = 1 << 22  # rows are converted in bands of about this size, to bound the fp32 temporaries
 
 
-def quantize(request: QuantizeRequest, source: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
-    source, data, scale = request.source.view(source), request.data.view(data), request.scale.view(scale)
+def quantize(request: QuantizeRequest, source: torch.Tensor, preset: Any, *results: torch.Tensor) -> None:
+    for part, data, scale in zip(request.parts, results[::2], results[1::2], strict=True):
+        _quantize(
+            part, part.source.view(source.detach()), preset, part.data.view(data), part.scale.view(scale)
+        )
+
+
+def _quantize(
+    request: QuantizeRequest, source: torch.Tensor, preset: Any, data: torch.Tensor, scale: torch.Tensor
+) -> None:
     height = round_up(ceil_div(BAND_ELEMENTS, source.shape[1]), request.block[0] or 1)
     bands = source.split(height)
-    if not request.static:
-        amax = torch.cat([_block_maxima(band, request.block) for band in bands]).float()
-        if request.block[0] == WHOLE:
-            amax = amax.amax(0, keepdim=True)
-        if request.amax_limit is not None:
-            amax = amax.clamp(max=request.amax_limit)
-        # By a tensor, since on a GPU torch divides by a number through its rounded reciprocal.
-        largest = torch.full_like(amax, torch.finfo(data.dtype).max)
-        scale.copy_((amax / largest).clamp(min=torch.finfo(torch.float32).smallest_normal))
-    if request.power_of_two:
-        rounded = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
-        scale.copy_(torch.where(scale.isfinite(), rounded, scale))
+    if request.preset:
+        request.write_scales(preset, scale)
+    else:
+        amax = torch.cat([_block_maxima(band, request.block) for band in bands])
+        request.write_scales(amax.amax(0, keepdim=True) if request.block[0] == WHOLE else amax, scale)
     inverse = torch.ones_like(scale) / scale
     grids = inverse.split(height // request.block[0]) if request.block[0] else [inverse] * len(bands)
     for band, target, grid in zip(bands, data.split(height), grids, strict=True):

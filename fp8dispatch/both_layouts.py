@@ -1,0 +1,128 @@
+"""`quantize_both`: a matrix and its transpose in FP8, as the three GEMMs of a training step need them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp8dispatch.conversion import QuantizeRequest
+from fp8dispatch.device import probe
+from fp8dispatch.grid import Block
+from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, Spec, from_signature, signature
+from fp8dispatch.lowering import as_matrix
+from fp8dispatch.ops import define, storage_signature
+from fp8dispatch.plan import PLANS_KEPT, current, on_device, quantizer
+from fp8dispatch.private import intercepted
+from fp8dispatch.quantization import Quantized, read_preset
+
+
+class Cast(NamedTuple):
+    """How one result is quantized."""
+
+    block: (
+        Block  # over the result itself, as in `grid.SCALINGS`: (1, WHOLE) is one scale for each of its rows
+    )
+    dtype: torch.dtype | None = None  # None: the device's own e4m3
+
+
+def quantize_both(
+    x: Tensor,
+    plain: Cast | None,
+    transposed: Cast | None,
+    *,
+    scale: Tensor | None = None,
+    amax: Tensor | None = None,
+    power_of_two: bool = False,
+) -> tuple[Quantized | None, Quantized | None]:
+    """Quantize `x` and ``x.t()`` together, reading `x` as few times as the blocks allow.
+
+    Both results are row-major, with the values that `quantize` gives. Their rows are padded in pitch, so
+    either is an `a` of `fp8_gemm`, and its ``.t()`` a `b`, that needs no copy. They need no gradient.
+
+    Args:
+        x: ``[R, C]`` in bf16, fp16 or fp32, with any strides. R and C may be 0.
+        plain: How to make the ``[R, C]`` result, or None to skip it.
+        transposed: How to make the ``[C, R]`` result, or None to skip it.
+        scale: One element: the static scale of every block.
+        amax: One element: the maximum from which every scale is formed, in place of those of `x`.
+        power_of_two: Round each scale up to a power of two before the data is divided.
+    """
+    preset, is_amax = (scale, False) if amax is None else (amax, True)
+    if plain is None and transposed is None:
+        return None, None
+    if (
+        type(x) in PLAIN_TENSORS
+        and (preset is None or type(preset) in PLAIN_TENSORS)
+        and not (is_compiling() or intercepted() or x.is_meta)
+    ):
+        results = _plan(signature(x), signature(preset), plain, transposed, is_amax, power_of_two)(x, preset)
+    else:
+        results = torch.ops.fp8dispatch.quantize_both(
+            x.detach(),
+            None if preset is None else preset.detach(),
+            *(plain or (None, None)),
+            *(transposed or (None, None)),
+            is_amax,
+            power_of_two,
+        )
+    return plain and Quantized(results[0], results[1]), transposed and Quantized(results[-2], results[-1])
+
+
+def _requests(matrix: Layout, device: torch.device, *casts: Cast | None) -> list[QuantizeRequest]:
+    return [
+        QuantizeRequest.for_gemm(source, cast.block, cast.dtype or probe(device).e4m3)
+        for source, cast in zip((matrix, matrix.t()), casts, strict=True)
+        if cast is not None
+    ]
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def _plan(
+    source: Signature,
+    given: Signature,
+    plain: Cast | None,
+    transposed: Cast | None,
+    is_amax: bool,
+    power_of_two: bool,
+) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
+    spec = from_signature(source)
+    assert isinstance(spec, Spec)
+    if len(spec.shape) != 2:
+        raise ValueError(f"x must be a matrix, not {list(spec.shape)}")
+    parts = []
+    for part in _requests(as_matrix(spec).tidy(), spec.device, plain, transposed):
+        preset, convert = read_preset(from_signature(given), part.scale, spec.device, is_amax)
+        parts.append(replace(part, preset=preset, power_of_two=power_of_two))
+    device = probe(spec.device)
+    with current(device):
+        run = quantizer(replace(parts[0], transposed=parts[1] if parts[1:] else None), device)
+    return on_device((lambda x, preset: run(x, convert(preset))) if convert else run, device)
+
+
+def _casts(block: Sequence[int] | None, dtype: Any, transposed_block: Any, transposed_dtype: Any) -> Any:
+    pairs = (block, dtype), (transposed_block, transposed_dtype)
+    return [None if sides is None else Cast((sides[0], sides[1]), dtype) for sides, dtype in pairs]
+
+
+def _run(x: Tensor, preset: Tensor | None, *options: Any) -> list[Tensor]:
+    return _plan(storage_signature(x), storage_signature(preset), *_casts(*options[:4]), *options[4:])(
+        x, preset
+    )
+
+
+def _fake(x: Tensor, preset: Tensor | None, *options: Any) -> list[Tensor]:
+    parts = _requests(Layout(x.dtype, (x.shape[0], x.shape[1]), (0, 0)), x.device, *_casts(*options[:4]))
+    layouts = [layout for part in parts for layout in (part.data, part.scale)]
+    return [x.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype) for layout in layouts]
+
+
+define(
+    "quantize_both(Tensor x, Tensor? preset, int[]? block, ScalarType? dtype, int[]? transposed_block, "
+    "ScalarType? transposed_dtype, bool is_amax, bool power_of_two) -> Tensor[]",
+    _run,
+    _fake,
+)
