@@ -3,6 +3,8 @@
 from fp8dispatch.errors import MismatchError, UnsupportedError
 from fp8dispatch.explanation import Explanation, explain
 from fp8dispatch.gemm import fp8_gemm
+from fp8dispatch.grouped.gemm import fp8_grouped_gemm
+from fp8dispatch.grouped.quantization import quantize_groups
 from fp8dispatch.quantization import Quantized, dequantize, quantize
 
 __all__ = [
@@ -13,5 +15,7 @@ __all__ = [
     "dequantize",
     "explain",
     "fp8_gemm",
+    "fp8_grouped_gemm",
     "quantize",
+    "quantize_groups",
 ]

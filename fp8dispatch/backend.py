@@ -11,7 +11,7 @@ from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import Block
-from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch.request import GemmRequest, GroupAxis, Launch
 
 TORCH_OP_HOST_US = 7.0  # the host time of one small eager operator
 
@@ -52,6 +52,9 @@ class Needs:
     biases: tuple[torch.dtype, ...] = WIDE  # others are widened, or added to an fp32 result
     accumulates: bool = True
     dense_output: bool = False  # writes only a contiguous, aligned matrix, and wants an aligned bias
+    # The axes along which it serves groups. From group to group `b` then steps by a positive multiple of
+    # `alignment`, and a dense output is contiguous. Along "m", `a` has one scale a row or one for all rows.
+    group_axes: tuple[GroupAxis, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

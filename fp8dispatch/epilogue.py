@@ -3,6 +3,8 @@
 import torch
 
 from fp8dispatch.formats import FP8, to_fp8
+from fp8dispatch.groups import BIAS, OUT, group_of_each, stack_of
+from fp8dispatch.request import GemmRequest
 
 
 def finish(
@@ -25,3 +27,20 @@ def finish(
             divisor = product.new_full((), out_scale)  # type: ignore[arg-type]
         product = to_fp8(product / divisor, product, out.dtype)
     out.copy_(product)
+
+
+def finish_request(
+    request: GemmRequest,
+    product: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    out_scale: torch.Tensor | float | None,
+    offsets: torch.Tensor | None = None,
+) -> None:
+    """`finish` the whole of a request, given its launch's arguments and a product of [matrices, M, N]."""
+    if request.bias is not None and bias is not None:
+        bias = stack_of(request, BIAS).view(request.bias, bias)
+        if offsets is not None:
+            rows = bias[:, 0].float().expand(len(offsets), -1)
+            bias = torch.nn.functional.pad(rows, (0, 0, 0, 1))[group_of_each(offsets, request.m)]
+    finish(product, bias, stack_of(request, OUT).view(request.out, out), out_scale, request.accumulate)

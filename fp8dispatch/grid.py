@@ -47,10 +47,10 @@ def counts_that_fit(size: int, per_element: bool) -> str:
 
 def spread(grid: torch.Tensor, block: Block, finer: Block, shape: tuple[int, int]) -> torch.Tensor:
     """The same scales as a grid of `finer` blocks, of the given shape. A WHOLE axis is only expanded."""
-    for axis, (coarse, fine) in enumerate(zip(block, finer, strict=True)):
+    for axis, coarse, fine in zip((-2, -1), block, finer, strict=True):
         if coarse not in (WHOLE, fine):
             grid = grid.repeat_interleave(coarse // fine, axis).narrow(axis, 0, shape[axis])
-    return grid.expand(shape)
+    return grid.expand(*grid.shape[:-2], *shape)
 
 
 def scale_in_place(values: torch.Tensor, grid: torch.Tensor, block: Block) -> torch.Tensor:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from fp8dispatch.grid import SCALINGS, WHOLE, Block
 from fp8dispatch.layout import Layout
 
 # Runs one request on the current device and stream. Its arguments are listed with each request.
 Launch = Callable[..., None]
+
+GroupAxis = Literal["m", "k"]
+K_GROUP_MULTIPLE = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +24,37 @@ class Operand:
 
 
 @dataclass(frozen=True, slots=True)
+class Groups:
+    """How `offsets` (int32 [count], contiguous, on the device) divide a GEMM into many.
+
+    Group g ends at ``clamp(max(offsets[: g + 1]), 0, size of the axis)`` and starts where the one before
+    it ends, so no offsets reach out of bounds. What lies outside a group never shows in it, not even a NaN.
+
+    Along "m" each group has its own rows of `a` and `out`, and its own matrix of `b`. Rows past the last
+    group are written as zeros, or left as they are with `accumulate`.
+
+    Along "k" each group has its own columns of `a` and `b`, and its own matrix of `out`, in which an empty
+    group gives zeros. K and every offset are multiples of K_GROUP_MULTIPLE, and there is no bias.
+
+    The request's layouts are those of group 0. The strides below are the elements from one group's first
+    element to the next one's, and 0 where all share one matrix. Rows and blocks of a shared matrix count from
+    its own start, not the group's. Groups may interleave, as the column ranges of one wide matrix do.
+    """
+
+    count: int
+    axis: GroupAxis = "m"
+    b_stride: int = 0
+    scale_a_stride: int = 0  # along "m" it is 0 unless `a` has a single scale for each group
+    scale_b_stride: int = 0
+    bias_stride: int = 0
+    out_stride: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class GemmRequest:
     """``out = ((a * scale_a) @ (b * scale_b).T + bias [+ out]) [/ out_scale]``.
 
-    Launched with ``(a, b, scale_a, scale_b, bias, out, out_scale)``.
+    Launched with ``(a, b, scale_a, scale_b, bias, out, out_scale)``, and then ``offsets`` if it has groups.
     """
 
     a: Operand
@@ -33,6 +64,7 @@ class GemmRequest:
     out_scale: Layout | None = None  # [1, 1]; None for a Python number, and where `out` is not FP8
     accumulate: bool = False
     fast_accum: bool = False
+    groups: Groups | None = None
 
     @property
     def m(self) -> int:

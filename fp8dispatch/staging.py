@@ -10,18 +10,19 @@ import torch
 from fp8dispatch.backend import TORCH_OP_HOST_US, GridNeeds, Needs
 from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import Device
-from fp8dispatch.epilogue import finish
+from fp8dispatch.epilogue import finish_request
 from fp8dispatch.errors import UnsupportedError
-from fp8dispatch.formats import FNUZ_TWIN, FP8, names
+from fp8dispatch.formats import FNUZ_TWIN, FP8, names, to_fnuz_twin
 from fp8dispatch.grid import WHOLE, grid_shape, spread
+from fp8dispatch.groups import BIAS, OUT, OUT_SCALE, SCALE_A, STRIDES, A, B, Stack, stack_of
 from fp8dispatch.layout import ALIGNED, Layout, round_up
 from fp8dispatch.request import GemmRequest, Launch, Operand
 
-A, B, SCALE_A, SCALE_B, BIAS, OUT, OUT_SCALE = range(7)  # the arguments of a GEMM's launch
 ONE_SCALE = Layout(torch.float32, (1, 1), (0, 0))
 SMALL_KERNEL_US = 2.0
 
 Converter = Callable[[Any], Any]
+Rewrite = Callable[[Any, Any], Any]
 Builder = Callable[[RepackRequest], Launch]
 
 
@@ -53,7 +54,8 @@ class Staging:
     def time_us(self, device: Device) -> tuple[float, float]:
         """The device time and the host time that staging adds."""
         passes = 3 if self.finished_here else int(self.buffered)
-        traffic = sum(step.traffic for step in self.steps) + 2 * passes * self.inner.out.nbytes
+        result = self.inner.out.nbytes * stack_of(self.inner, OUT).count
+        traffic = sum(step.traffic for step in self.steps) + 2 * passes * result
         launches = len(self.steps) + passes
         return traffic / (0.85 * device.bandwidth) + launches * SMALL_KERNEL_US, launches * TORCH_OP_HOST_US
 
@@ -62,7 +64,7 @@ class Staging:
         if not self.steps and not self.buffered:
             return launch
         converters = [(step.argument, step.build(device, build_repack)) for step in self.steps]
-        new_buffer = self.inner.out.allocator(device)
+        new_buffer = stack_of(self.inner, OUT).allocator(self.inner.out, device)
 
         def staged(*given: Any) -> None:
             arguments = list(given)
@@ -78,107 +80,145 @@ class Staging:
 
         return staged
 
-    def _deliver(self, buffer: torch.Tensor, bias: Any, out: torch.Tensor, out_scale: Any) -> None:
+    def _deliver(self, buffer: torch.Tensor, bias: Any, out: torch.Tensor, *rest: Any) -> None:
         request = self.outer
-        result, out = buffer[: request.m, : request.n], request.out.view(out)
+        result = buffer[:, : request.m, : request.n]
         if self.finished_here:
-            finish(result, request.bias and request.bias.view(bias), out, out_scale, request.accumulate)
+            finish_request(request, result, bias, out, *rest)
         else:
-            out.copy_(result)
+            stack_of(request, OUT).view(request.out, out).copy_(result)
 
 
 def stage(request: GemmRequest, needs: Needs) -> Staging:
     """Plan the steps that `needs` asks for, or raise UnsupportedError if no exact ones exist."""
-    m, n, k = map(round_up, (request.m, request.n, request.k), needs.multiples)
-    steps: list[Step] = []
-    grid_a, grid_b = needs.grids or (None, None)
-    a = _stage_operand(request.a, A, (m, k), needs, grid_a, steps)
-    b = _stage_operand(request.b, B, (n, k), needs, grid_b, steps)
-
-    out, bias, out_scale = request.out, request.bias, request.out_scale
-    dense = Layout.packed(out.dtype, m, n)
-    buffered = out.shape != dense.shape or (needs.dense_output and out != dense)
-    bias_dtype = bias and (bias.dtype if bias.dtype in needs.biases else torch.float32)
-    if (
-        out.dtype not in needs.outputs
-        or (bias is not None and bias_dtype not in needs.biases)
-        or (request.accumulate and (buffered or not needs.accumulates))
-    ):
-        if torch.float32 not in needs.outputs:
-            raise UnsupportedError("it cannot form this result in fp32 and round it once")
-        inner = GemmRequest(a, b, Layout.packed(torch.float32, m, n), fast_accum=request.fast_accum)
-        return Staging(request, inner, tuple(steps), buffered=True, finished_here=True)
-
-    if bias is not None and bias_dtype is not None:
-        wanted = Layout.packed(bias_dtype, 1, n)
-        usable = (bias.dtype, bias.shape, bias.strides[1]) == (bias_dtype, wanted.shape, 1)
-        if not usable or (needs.dense_output and bias.alignment < ALIGNED):
-            steps.append(_small_step(BIAS, "copies bias", functools.partial(_padded_row, bias, wanted)))
-            bias = wanted
-    if out.dtype in FP8:
-        out_scale = _stage_scale(out_scale, OUT_SCALE, "out_scale", needs, steps)
-    inner = replace(request, a=a, b=b, out=dense if buffered else out, bias=bias, out_scale=out_scale)
-    return Staging(request, inner, tuple(steps), buffered)
+    if request.groups and request.groups.axis not in needs.group_axes:
+        raise UnsupportedError(f"it has no kernel for groups along {request.groups.axis.upper()}")
+    return _Stager(request, needs).staging()
 
 
-def _stage_operand(
-    side: Operand, index: int, shape: tuple[int, int], needs: Needs, grid: GridNeeds | None, steps: list[Step]
-) -> Operand:
-    name, data = "ab"[index], side.data
-    choices = (data.dtype, FNUZ_TWIN.get(data.dtype), torch.bfloat16)
-    dtype = next((choice for choice in choices if choice is not None and choice in needs.formats), None)
-    if dtype is None:
-        raise UnsupportedError(f"{names(data.dtype)} has no exact re-encoding as {names(*needs.formats)}")
-    reasons = {
-        f"as {names(dtype)}": dtype != data.dtype,
-        f"padded to {shape[0]} x {shape[1]}": shape != data.shape,
-        "into aligned rows along K": needs.alignment and not data.rows_aligned(needs.alignment),
-    }
-    if any(reasons.values()):
+class _Stager:
+    """Collects the steps, and notes where the groups of each argument lie after them."""
+
+    def __init__(self, request: GemmRequest, needs: Needs) -> None:
+        self.request, self.needs = request, needs
+        self.steps: list[Step] = []
+        self.stacks = [stack_of(request, argument) for argument in range(OUT_SCALE + 1)]
+
+    def staging(self) -> Staging:
+        request, needs = self.request, self.needs
+        m, n, k = map(round_up, (request.m, request.n, request.k), needs.multiples)
+        grid_a, grid_b = needs.grids or (None, None)
+        a, b = self._operand(request.a, A, (m, k), grid_a), self._operand(request.b, B, (n, k), grid_b)
+
+        out, bias, out_scale = request.out, request.bias, request.out_scale
+        dense = Layout.packed(out.dtype, m, n)
+        is_dense = out == dense and self.stacks[OUT] == self.stacks[OUT].packed(dense)
+        buffered = out.shape != dense.shape or (needs.dense_output and not is_dense)
+        bias_dtype = bias and (bias.dtype if bias.dtype in needs.biases else torch.float32)
+        finished_here = (
+            out.dtype not in needs.outputs
+            or (bias is not None and bias_dtype not in needs.biases)
+            or (request.accumulate and (buffered or not needs.accumulates))
+        )
+        if finished_here:
+            if torch.float32 not in needs.outputs:
+                raise UnsupportedError("it cannot form this result in fp32 and round it once")
+            inner = GemmRequest(a, b, Layout.packed(torch.float32, m, n), fast_accum=request.fast_accum)
+            buffered, self.stacks[BIAS] = True, Stack()
+        else:
+            if bias is not None and bias_dtype is not None:
+                bias = self._bias(bias, Layout.packed(bias_dtype, 1, n))
+            if out.dtype in FP8:
+                out_scale = self._scale(out_scale, OUT_SCALE, "out_scale", needs.number_scales)
+            inner = replace(request, a=a, b=b, out=dense if buffered else out, bias=bias, out_scale=out_scale)
+        if buffered:
+            self.stacks[OUT] = self.stacks[OUT].packed(inner.out)
+        if request.groups:
+            strides: dict[str, Any] = {name: self.stacks[index].stride for index, name in STRIDES.items()}
+            inner = replace(inner, groups=replace(request.groups, **strides))
+        return Staging(request, inner, tuple(self.steps), buffered, finished_here)
+
+    def _operand(self, side: Operand, index: int, shape: tuple[int, int], grid: GridNeeds | None) -> Operand:
+        data = self._data(side.data, index, shape)
+        argument, name = SCALE_A + index, f"scale_{'ab'[index]}"
+        scale = self._scale(side.scale, argument, name, self.needs.number_scales and not grid)
+        if data.dtype == FNUZ_TWIN.get(side.data.dtype):
+            doubled = scale and _dense_grid(scale.shape, side.block)
+            self._rewrite(argument, f"doubles {name}", _doubled, scale, doubled)
+            scale = doubled
+        groups = self.request.groups
+        if index == A and groups and groups.axis == "m" and (grid or side).block[0] > 1:
+            # A group starts at any row, so its tiles would cut across blocks of rows.
+            grid = replace(grid or GridNeeds(side.block), block=(1, (grid or side).block[1]))
+        padded = shape != side.data.shape and grid_shape(shape, side.block) != (scale or ONE_SCALE).shape
+        grid = grid or (GridNeeds(side.block) if padded else None)
+        if grid is None or scale is None:
+            return Operand(data, scale, side.block)
+
+        rows, blocks = grid_shape(shape, grid.block)
+        wanted = _dense_grid((rows, round_up(blocks, grid.k_multiple)), grid.block, grid.k_contiguous)
+        same_steps = all(
+            size == 1 or x == y for size, x, y in zip(scale.shape, scale.strides, wanted.strides, strict=True)
+        )
+        if scale.shape != wanted.shape or not same_steps or scale.alignment < ALIGNED:
+            regrid = functools.partial(_regridded, side, grid)
+            self._rewrite(argument, f"rearranges {name}", regrid, scale, wanted)
+        return Operand(data, wanted, grid.block)
+
+    def _data(self, data: Layout, index: int, shape: tuple[int, int]) -> Layout:
+        needs, stack = self.needs, self.stacks[index]
+        choices = (data.dtype, FNUZ_TWIN.get(data.dtype), torch.bfloat16)
+        dtype = next((choice for choice in choices if choice is not None and choice in needs.formats), None)
+        if dtype is None:
+            raise UnsupportedError(f"{names(data.dtype)} has no exact re-encoding as {names(*needs.formats)}")
+        reasons = {
+            f"as {names(dtype)}": dtype != data.dtype,
+            f"padded to {shape[0]} x {shape[1]}": shape != data.shape,
+            "into aligned rows along K": needs.alignment and not stack.rows_aligned(data, needs.alignment),
+        }
+        if not any(reasons.values()):
+            return data
         # Rows that start on a cache line are read faster than those that merely meet the need.
-        data = Layout.packed(dtype, *shape, pitch_multiple=128 if shape[1] % ALIGNED else 1)
-        note = f"copies {name} " + ", ".join(reason for reason, holds in reasons.items() if holds)
-        repack = functools.partial(_repacker, RepackRequest(side.data, data))
-        steps.append(Step(index, note, side.data.nbytes + data.nbytes, repack))
+        target = Layout.packed(dtype, *shape, pitch_multiple=128 if shape[1] % ALIGNED else 1)
+        note = f"copies {'ab'[index]} " + ", ".join(reason for reason, holds in reasons.items() if holds)
+        traffic = stack.count * (data.nbytes + target.nbytes)
+        self.steps.append(Step(index, note, traffic, functools.partial(_repacker, stack, data, target)))
+        self.stacks[index] = stack.packed(target)
+        return target
 
-    argument, name = SCALE_A + index, f"scale_{name}"
-    scale = _stage_scale(
-        side.scale, argument, name, replace(needs, number_scales=False) if grid else needs, steps
-    )
-    if dtype == FNUZ_TWIN.get(side.data.dtype):
-        doubled = scale and _dense_grid(scale.shape, side.block)
-        steps.append(_small_step(argument, f"doubles {name}", functools.partial(_doubled, scale)))
-        scale = doubled
-    if grid is None and shape != side.data.shape:
-        grid = GridNeeds(side.block) if grid_shape(shape, side.block) != (scale or ONE_SCALE).shape else None
-    if grid is None or scale is None:
-        return Operand(data, scale, side.block)
+    def _scale(self, scale: Layout | None, argument: int, name: str, takes_number: bool) -> Layout | None:
+        """Bring a scale to fp32, in a tensor unless the kernel takes a number."""
+        if scale is None:
+            if takes_number:
+                return None
+            self.steps.append(Step(argument, f"puts {name} on the device", 0, _number_to_tensor))
+            return ONE_SCALE
+        if scale.dtype == torch.float32:
+            return scale
+        rows, blocks = scale.shape
+        widened = Layout(torch.float32, scale.shape, (blocks * (rows > 1), int(blocks > 1)))
+        self._rewrite(argument, f"widens {name}", _widened, scale, widened)
+        return widened
 
-    rows, blocks = grid_shape(shape, grid.block)
-    wanted = _dense_grid((rows, round_up(blocks, grid.k_multiple)), grid.block, grid.k_contiguous)
-    same_steps = all(
-        size == 1 or x == y for size, x, y in zip(scale.shape, scale.strides, wanted.strides, strict=True)
-    )
-    if scale.shape != wanted.shape or not same_steps or scale.alignment < ALIGNED:
-        regrid = functools.partial(_regridded, replace(side, scale=scale), grid, wanted)
-        steps.append(_small_step(argument, f"rearranges {name}", regrid))
-    return Operand(data, wanted, grid.block)
+    def _bias(self, bias: Layout, wanted: Layout) -> Layout:
+        usable = (bias.dtype, bias.shape, bias.strides[1]) == (wanted.dtype, wanted.shape, 1)
+        if usable and not (self.needs.dense_output and bias.alignment < ALIGNED):
+            return bias
+        self._rewrite(BIAS, "copies bias", _padded_rows, bias, wanted)
+        return wanted
 
+    def _rewrite(
+        self, argument: int, note: str, rewrite: Rewrite, given: Layout | None, wanted: Layout | None
+    ) -> None:
+        """Add a step for a small argument. `rewrite` gets its matrices, and the layout to give to each."""
+        stack = self.stacks[argument]
 
-def _stage_scale(
-    scale: Layout | None, argument: int, name: str, needs: Needs, steps: list[Step]
-) -> Layout | None:
-    """Bring a scale to fp32, in a tensor unless the kernel takes numbers."""
-    if scale is None:
-        if needs.number_scales:
-            return None
-        steps.append(Step(argument, f"puts {name} on the device", 0, _number_to_tensor))
-        return ONE_SCALE
-    if scale.dtype == torch.float32:
-        return scale
-    steps.append(_small_step(argument, f"widens {name}", functools.partial(_widened, scale)))
-    rows, blocks = scale.shape
-    return Layout(torch.float32, scale.shape, (blocks * (rows > 1), int(blocks > 1)))
+        def convert(value: Any) -> Any:
+            return rewrite(value if given is None else stack.view(given, value), wanted)
+
+        self.steps.append(Step(argument, note, 0, lambda device, build_repack: convert))
+        if wanted is not None:
+            self.stacks[argument] = stack.packed(wanted)
 
 
 def _dense_grid(shape: tuple[int, int], block: tuple[int, int], k_contiguous: bool = True) -> Layout:
@@ -186,43 +226,56 @@ def _dense_grid(shape: tuple[int, int], block: tuple[int, int], k_contiguous: bo
     return Layout(torch.float32, shape, (rows * (block[0] != WHOLE), blocks * (block[1] != WHOLE)))
 
 
-def _small_step(argument: int, note: str, convert: Converter) -> Step:
-    return Step(argument, note, 0, lambda device, build_repack: convert)
+def _repacker(
+    stack: Stack, source: Layout, target: Layout, device: torch.device, build_repack: Builder
+) -> Converter:
+    new_target = stack.packed(target).allocator(target, device)
+    tall_source, tall_target = stack.tall(source), stack.packed(target).tall(target)
+    assert tall_target is not None
+    if tall_source is not None and (stack.count == 1 or source.shape[0] == target.shape[0]):
+        launch = build_repack(RepackRequest(tall_source, tall_target))
+    else:
+        launch = functools.partial(_repack_each, stack, source)
 
-
-def _repacker(request: RepackRequest, device: torch.device, build_repack: Builder) -> Converter:
-    new_target, launch = request.target.allocator(device), build_repack(request)
-
-    def repack(source: torch.Tensor) -> torch.Tensor:
-        target = new_target()
-        launch(source, target)
-        return target
+    def repack(data: torch.Tensor) -> torch.Tensor:
+        result = new_target()
+        launch(data, result)
+        return result
 
     return repack
+
+
+def _repack_each(stack: Stack, layout: Layout, data: torch.Tensor, target: torch.Tensor) -> None:
+    """For groups that are not the rows of one matrix, which is all that the copy kernels take."""
+    source = stack.view(layout, data)
+    if target.shape != source.shape:
+        target.zero_()
+    twin = target.dtype == FNUZ_TWIN.get(source.dtype)
+    target[:, : layout.shape[0], : layout.shape[1]] = to_fnuz_twin(source) if twin else source
 
 
 def _number_to_tensor(device: torch.device, build_repack: Builder) -> Converter:
     return functools.partial(torch.full, (1, 1), dtype=torch.float32, device=device)
 
 
-def _widened(layout: Layout, scale: torch.Tensor) -> torch.Tensor:
-    return layout.view(scale).to(torch.float32, memory_format=torch.contiguous_format)
+def _widened(scales: torch.Tensor, wanted: Layout) -> torch.Tensor:
+    return scales.to(torch.float32, memory_format=torch.contiguous_format)
 
 
-def _doubled(layout: Layout | None, scale: Any) -> Any:
-    return 2 * scale if layout is None else (2 * layout.view(scale)).contiguous()
+def _doubled(scales: Any, wanted: Layout | None) -> Any:
+    return 2 * scales if wanted is None else (2 * scales).contiguous()
 
 
-def _regridded(side: Operand, grid: GridNeeds, wanted: Layout, scale: torch.Tensor) -> torch.Tensor:
-    assert side.scale is not None
+def _regridded(side: Operand, grid: GridNeeds, scales: torch.Tensor, wanted: Layout) -> torch.Tensor:
     rows, blocks = grid_shape(side.data.shape, grid.block)
-    size = wanted.shape[0] * wanted.shape[1]
-    result = wanted.view(scale.new_empty(size) if wanted.shape == (rows, blocks) else scale.new_ones(size))
-    result[:rows, :blocks] = spread(side.scale.view(scale), side.block, grid.block, (rows, blocks))
+    stack = Stack(len(scales)).packed(wanted)
+    new = scales.new_empty if wanted.shape == (rows, blocks) else scales.new_ones
+    result = stack.view(wanted, new(len(scales), *wanted.shape))
+    result[:, :rows, :blocks] = spread(scales, side.block, grid.block, (rows, blocks))
     return result
 
 
-def _padded_row(layout: Layout, wanted: Layout, bias: torch.Tensor) -> torch.Tensor:
-    row = bias.new_zeros(wanted.shape, dtype=wanted.dtype)
-    row[:, : layout.shape[1]] = layout.view(bias)
-    return row
+def _padded_rows(biases: torch.Tensor, wanted: Layout) -> torch.Tensor:
+    rows = biases.new_zeros((len(biases), *wanted.shape), dtype=wanted.dtype)
+    rows[..., : biases.shape[-1]] = biases
+    return rows

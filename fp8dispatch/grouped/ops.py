@@ -1,0 +1,69 @@
+"""The grouped GEMM as torch operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp8dispatch import registry
+from fp8dispatch.arguments import Call
+from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
+from fp8dispatch.grouped.plan import cached_plan
+from fp8dispatch.groups import OFFSETS, OUT
+from fp8dispatch.layout import describe
+from fp8dispatch.ops import define, storage_signature
+from fp8dispatch.private import raw_environ
+from fp8dispatch.request import GroupAxis
+from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
+
+_INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
+_REST = (
+    "Tensor? out_scale, Tensor offsets, ScalarType? out_dtype, bool accumulate, str? scaling, "
+    "bool fast_accum, str? backend, int paired, str axis"
+)
+
+
+def check_tensors(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> GroupedCall:
+    """`check_grouped` on a launch's arguments and the options of `Call`."""
+    *dense, offsets = map(describe, tensors)
+    return check_grouped(Call._make((*dense, *options)), offsets, axis)
+
+
+def call_operator(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> torch.Tensor:
+    arguments = [
+        x if x is None or isinstance(x, torch.Tensor) else tensors[0].new_full((), x, dtype=torch.float32)
+        for x in tensors
+    ]
+    if tensors[OUT] is None:
+        return torch.ops.fp8dispatch.grouped_gemm(*arguments[:OUT], *arguments[OUT + 1 :], *options, axis)
+    torch.ops.fp8dispatch.grouped_gemm_into(*arguments, *options, axis)
+    return tensors[OUT]
+
+
+def _run(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
+    environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    plan = cached_plan(tuple(map(storage_signature, tensors)), options, axis, False, *environment)
+    assert plan is not None
+    with torch.no_grad():
+        return plan(*tensors)
+
+
+def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
+    call = check_tensors(tensors, options, axis)
+    registry.check_name(forced_backend(call.whole.backend))
+    return tensors[0].new_empty(call.out_shape, dtype=call.checked.out_dtype)
+
+
+def _allocating(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda *given: kernel((*given[:OUT], None, *given[OUT:OFFSETS]), given[OFFSETS:-1], given[-1])
+
+
+def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
+    def without_result(*given: Any) -> None:
+        kernel(given[: OFFSETS + 1], given[OFFSETS + 1 : -1], given[-1])
+
+    return without_result
+
+
+define(f"grouped_gemm({_INPUTS}, {_REST}) -> Tensor", _allocating(_run), _allocating(_fake))
+define(f"grouped_gemm_into({_INPUTS}, Tensor(a!) out, {_REST}) -> ()", _in_place(_run), _in_place(_fake))

@@ -1,0 +1,68 @@
+"""Quantizing group by group, so that no scale is shared by two groups."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fp8dispatch.arguments import tensor_argument
+from fp8dispatch.device import probe
+from fp8dispatch.formats import WIDE
+from fp8dispatch.grid import SCALINGS, WHOLE, Block
+from fp8dispatch.groups import group_of_each
+from fp8dispatch.layout import ceil_div, describe
+from fp8dispatch.quantization import SMALLEST_SCALE, Quantized, quantize
+
+
+def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype | None = None) -> Quantized:
+    """Quantize each matrix of `b` alone, into the pair that `fp8_grouped_gemm` takes as `b`.
+
+    Args:
+        b: ``[G, K, N]`` in bf16, fp16 or fp32. Weights of ``[G, N, K]`` are passed as ``w.mT``.
+        scaling: "tensorwise", "rowwise", "blockwise" or "groupwise".
+        dtype: An FP8 format. It defaults to the device's own e4m3.
+
+    Returns:
+        Data of ``[G, K, N]``, contiguous along K, and scales of ``[G, blocks along K, blocks along N]``.
+    """
+    tensor_argument("b", describe(b), WIDE)
+    if b.dim() != 3:
+        raise ValueError(f"b must be [G, K, N], not {list(b.shape)}")
+    if scaling not in SCALINGS:
+        raise ValueError(f"unknown scaling {scaling!r}; choose from {', '.join(SCALINGS)}")
+    data, scale = quantize_matrices(b.detach().mT, SCALINGS[scaling][1], dtype)
+    return Quantized(data.mT, scale.mT)
+
+
+def quantize_matrices(x: Tensor, block: Block, dtype: torch.dtype | None) -> Quantized:
+    """Each matrix of [G, rows, columns], in one call of the quantizer on all their rows."""
+    count, rows, _ = x.shape
+    if block[0] == WHOLE:
+        scale = _scale_of(_row_maxima(x.flatten(1)), dtype)[:, None, None]
+        return Quantized(quantize(x, "row", dtype=dtype, scale=scale.expand(count, rows, 1)).data, scale)
+    if block[0] == 1:
+        return quantize(x, block if block[1] else "row", dtype=dtype)
+    # Rows of zeros change no maximum, and keep a block from reaching into the next group.
+    missing = -rows % block[0]
+    data, scale = quantize(pad(x, (0, 0, 0, missing)) if missing else x, block, dtype=dtype)
+    return Quantized(data[:, :rows], scale.view(count, ceil_div(rows, block[0]), scale.shape[1]))
+
+
+def quantize_rows(a: Tensor, offsets: Tensor, block: Block, dtype: torch.dtype | None = None) -> Quantized:
+    """`a` of [M, K], where a scale for the whole tensor is one for each group of rows."""
+    if block[0] != WHOLE:
+        return quantize(a, block if block[1] else "row", dtype=dtype)
+    group, maxima = group_of_each(offsets, a.shape[0]), _row_maxima(a.detach())
+    maxima = maxima.new_zeros(offsets.shape[0] + 1).scatter_reduce(0, group, maxima, "amax")
+    return quantize(a, "row", dtype=dtype, scale=_scale_of(maxima, dtype)[group, None])
+
+
+def _row_maxima(x: Tensor) -> Tensor:
+    if x.shape[1] == 0:
+        return x.new_zeros(x.shape[0], dtype=torch.float32)
+    return torch.linalg.vector_norm(x, torch.inf, dim=1).float()
+
+
+def _scale_of(maxima: Tensor, dtype: torch.dtype | None) -> Tensor:
+    # In fp64, since torch and its compiler divide by a number through its rounded reciprocal.
+    largest = torch.finfo(dtype or probe(maxima.device).e4m3).max
+    return (maxima.double() / largest).float().clamp(min=SMALLEST_SCALE)
