@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 from fp8dispatch.device import KIB, Device
 from fp8dispatch.formats import FP8
+from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ceil_div
-from fp8dispatch.request import GemmRequest
-from fp8dispatch_backends.triton.variant import PROMOTION_DEPTH, Tile, promotes, step_depth, store_vector
+from fp8dispatch.request import GemmRequest, Operand
+from fp8dispatch_backends.triton.variant import (
+    PROMOTION_DEPTH,
+    STEP_BYTES,
+    Tile,
+    promotes,
+    step_depth,
+    store_vector,
+)
 
 HOPPER_TILES = (
     Tile(16, 64, warps=4, stages=10, swap=True),
@@ -18,7 +26,6 @@ HOPPER_TILES = (
     Tile(64, 128, warps=4, stages=4, tma=True),
     Tile(128, 128, warps=8, stages=5, tma=True),
     Tile(128, 128, warps=4, stages=3, twin=True, tma=True),
-    Tile(256, 128, warps=8, stages=4, twin=True, tma=True),
     Tile(128, 256, warps=8, stages=4, tma=True),
 )
 PORTABLE_TILES = (
@@ -28,6 +35,7 @@ PORTABLE_TILES = (
     Tile(128, 128, warps=8, stages=4),
 )
 AMD_STAGES = 2  # its loads pass through registers, which hold no more
+MOST_SCALED_STAGES = 6  # with scales in the main loop, a deeper pipeline is slower
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 FEWEST_STEPS_PER_SPLIT = 4
 FULL_ROWS = 64  # of one product on the tensor cores; lower tiles are for requests with fewer rows
@@ -36,18 +44,26 @@ INTERPRETER_MEMORY = 256 * KIB
 REGISTERS = 65536  # of one multiprocessor
 OTHER_REGISTERS = 40  # that a thread needs besides its sums
 
-# Estimates for an H100, in microseconds. Elsewhere they only rank this backend's own tiles.
-LAUNCH_US = 2.2
-TILE_US = 0.9  # filling the pipeline
-STEP_US = 0.11  # the waits of one step, which other programs on the multiprocessor can fill
-SPLIT_US = 1.5  # the second kernel
-FLOPS_PER_US = 1.22e7  # of one multiprocessor
-PROMOTIONS_PER_US = 2.2e5  # fp32 additions of one multiprocessor
-LOAD_BYTES_PER_US = 7.0e4  # from L2 into one multiprocessor
-STORE_BYTES_PER_US = 4.0e4
-MEMORY_LATENCY_US = 0.7
-MEMORY_EFFICIENCY = 0.82
-HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 7.0, 9.0, 7.0
+# Fitted to an H100's times, in microseconds. Elsewhere they only rank this backend's own tiles.
+LAUNCH_US = 1.8
+TILE_US = 0.82  # filling the pipeline
+TMA_STEP_US = 0.025  # the waits of one step, which other programs on the multiprocessor can fill
+LOAD_STEP_US = 0.092  # the same without TMA
+SCALED_STEP_US = 0.043  # more of them, where scales and operands queue for the same loads
+SPLIT_US = 0.99  # the second kernel
+FLOPS_PER_US = 2.5e7  # of one multiprocessor
+THROTTLING = 0.46  # how much slower the tensor cores get once a long kernel meets the power limit
+THROTTLING_US = 17.0
+PROMOTIONS_PER_US = 1.5e4  # fp32 additions of one warp
+TMA_BYTES_PER_US = 3.4e5  # from L2 into one multiprocessor
+LOAD_BYTES_PER_US = 2.4e5  # the same without TMA
+SCALE_LINES_PER_US = 1500.0  # cache lines from which one multiprocessor gathers scales
+STORE_BYTES_PER_US = 4.4e4
+PARTIAL_BYTES_PER_US = 2.7e6  # of the whole device, written and read again
+MEMORY_LATENCY_US = 0.47
+MEMORY_EFFICIENCY = 0.81
+CORNER = 3.4  # the norm that stands for the longer of two times which mostly overlap
+HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 12.0, 9.0, 7.0
 
 
 class Schedule(NamedTuple):
@@ -69,7 +85,8 @@ def tiles(request: GemmRequest, device: Device) -> list[Tile]:
     found = []
     for tile in table:
         wasteful = (tile.m > 16 and tile.m >= 2 * request.m) or (tile.n > 64 and tile.n >= 2 * request.n)
-        if tile.m < lowest or wasteful or not _fits_registers(request, device, tile):
+        too_deep = request.k_block and tile.stages > MOST_SCALED_STAGES
+        if tile.m < lowest or wasteful or too_deep or not _fits_registers(request, device, tile):
             continue
         buffers = (shared_memory - SCRATCH_BYTES) // _stage_bytes(request, tile)
         # Tensor cores that read from registers need no buffer for the stage that they are working on.
@@ -92,32 +109,49 @@ def schedules(request: GemmRequest, device: Device, tile: Tile) -> list[Schedule
 
 
 def device_us(request: GemmRequest, device: Device, tile: Tile, schedule: Schedule) -> float:
-    """The longer of the memory's time and the busiest multiprocessor's, with a rounded corner."""
-    size, depth, area = request.a.data.dtype.itemsize, step_depth(request), tile.m * tile.n
-    products = 2 * area * depth * size / FLOPS_PER_US
-    promotion = promotes(request) * area / PROMOTIONS_PER_US / (2 if tile.twin else 1)
-    loads = (min(tile.m, request.m) + tile.n) * depth * size / LOAD_BYTES_PER_US
-    # A step of a program that is alone cannot overlap its parts; programs that share can.
-    alone = max(STEP_US + products + promotion, MEMORY_LATENCY_US / (tile.stages - 1))
-    shared = max(products, loads)
-    steps = ceil_div(min(schedule.per_split, request.k), depth)
-    out_size = 4 if schedule.splits > 1 else request.out.dtype.itemsize * (1 + request.accumulate)
-    ends = TILE_US + min(tile.m, request.m) * tile.n * out_size / STORE_BYTES_PER_US
-
+    """The longer of the memory's time and the busiest multiprocessor's."""
     programs = ceil_div(schedule.tiles * schedule.splits, device.processors)
-    waves = ceil_div(programs, _resident(request, device, tile))
-    busiest = max(waves * (steps * alone + ends), programs * steps * shared + ends)
+    resident = _resident(request, device, tile)
+    waves, rest = divmod(programs, resident)
+    busiest = waves * _wave_us(request, tile, schedule, resident)
+    busiest += _wave_us(request, tile, schedule, rest) if rest else 0
+    busiest *= 1 + THROTTLING * busiest / (busiest + THROTTLING_US)
     traffic = request.a.data.nbytes + request.b.data.nbytes + request.out.nbytes
-    total = LAUNCH_US + math.hypot(busiest**3, (traffic / (MEMORY_EFFICIENCY * device.bandwidth)) ** 3) ** (
-        1 / 3
-    )
+    total = LAUNCH_US + _overlapped(busiest, traffic / (MEMORY_EFFICIENCY * device.bandwidth))
     if schedule.splits > 1:
-        total += SPLIT_US + 4 * schedule.splits * request.m * request.n / device.bandwidth
+        total += SPLIT_US + 4 * schedule.splits * request.m * request.n / PARTIAL_BYTES_PER_US
     return total
 
 
 def host_us(tile: Tile, schedule: Schedule) -> float:
     return HOST_US + DESCRIPTORS_HOST_US * tile.tma + SPLIT_HOST_US * (schedule.splits > 1)
+
+
+def _wave_us(request: GemmRequest, tile: Tile, schedule: Schedule, programs: int) -> float:
+    """The time of programs that share a multiprocessor. Each waits in turn, and the others fill in."""
+    size, depth, area = request.a.data.dtype.itemsize, step_depth(request), tile.m * tile.n
+    rows = min(tile.m, request.m)
+    products = 2 * area * depth * size / FLOPS_PER_US
+    loads = (rows + tile.n) * depth * size / (TMA_BYTES_PER_US if tile.tma else LOAD_BYTES_PER_US)
+    scales = (_scale_lines(request.a, rows) + _scale_lines(request.b, tile.n)) / SCALE_LINES_PER_US
+    waits = TMA_STEP_US if tile.tma else LOAD_STEP_US + SCALED_STEP_US * bool(request.k_block)
+    alone = waits + products + promotes(request) * area / tile.warps / PROMOTIONS_PER_US
+    latency = MEMORY_LATENCY_US / (tile.stages - 1)
+    step = _overlapped(alone, latency, programs * (products + loads + scales))
+    out_size = 4 if schedule.splits > 1 else request.out.dtype.itemsize * (1 + request.accumulate)
+    stores = programs * rows * tile.n * out_size / STORE_BYTES_PER_US
+    return TILE_US + ceil_div(min(schedule.per_split, request.k), depth) * step + stores
+
+
+def _overlapped(*times: float) -> float:
+    return math.pow(sum(time**CORNER for time in times), 1 / CORNER)
+
+
+def _scale_lines(side: Operand, rows: int) -> float:
+    """How many cache lines hold the scales that one step needs for `rows` rows."""
+    if side.scale is None or side.block[1] == WHOLE:
+        return 0
+    return rows / (side.block[0] or rows) * min(side.scale.strides[0] * 4 / STEP_BYTES, 1)
 
 
 def _stage_bytes(request: GemmRequest, tile: Tile) -> int:
