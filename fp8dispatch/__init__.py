@@ -5,10 +5,18 @@ from fp8dispatch.explanation import Explanation, explain
 from fp8dispatch.gemm import fp8_gemm
 from fp8dispatch.grouped.gemm import fp8_grouped_gemm
 from fp8dispatch.grouped.quantization import quantize_groups
+from fp8dispatch.nn.config import GemmConfig, LinearConfig
+from fp8dispatch.nn.convert import to_fp8_inference, to_fp8_training
+from fp8dispatch.nn.inference import Float8InferenceLinear
+from fp8dispatch.nn.training import Float8Linear
 from fp8dispatch.quantization import Quantized, dequantize, quantize
 
 __all__ = [
     "Explanation",
+    "Float8InferenceLinear",
+    "Float8Linear",
+    "GemmConfig",
+    "LinearConfig",
     "MismatchError",
     "Quantized",
     "UnsupportedError",
@@ -18,4 +26,6 @@ __all__ = [
     "fp8_grouped_gemm",
     "quantize",
     "quantize_groups",
+    "to_fp8_inference",
+    "to_fp8_training",
 ]

@@ -11,7 +11,7 @@ from fp8dispatch.arguments import Call, check_arguments
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.layout import PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import cached_plan
-from fp8dispatch.private import raw_environ
+from fp8dispatch.private import in_forward_mode, raw_environ
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
 LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
@@ -38,23 +38,22 @@ def gemm_through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> to
     a, b, scale_a, scale_b, bias, out, out_scale = tensors
     if not torch.compiler.is_dynamo_compiling():  # which checks by running the fake kernel
         check_arguments(tensors, options)
-    for name, tensor in zip(Call._fields, tensors, strict=False):
-        if isinstance(tensor, torch.Tensor) and _carries_gradient(tensor):
-            raise UnsupportedError(
-                f"{name} needs a gradient, which fp8_gemm does not compute; "
-                f"call it under torch.no_grad() or pass {name}.detach()"
-            )
     scale_a, scale_b, out_scale = (_as_tensor(scale, a) for scale in (scale_a, scale_b, out_scale))
+    if any(isinstance(x, torch.Tensor) and wants_gradient(x) for x in tensors):
+        from fp8dispatch.nn.gradients import differentiable_gemm  # which is built on this operator
+
+        return differentiable_gemm((a, b, scale_a, scale_b, bias, out, out_scale), options)
     if out is None:
         return torch.ops.fp8dispatch.gemm(a, b, scale_a, scale_b, bias, out_scale, *options)
     torch.ops.fp8dispatch.gemm_into(a, b, scale_a, scale_b, bias, out, out_scale, *options)
     return out
 
 
-def _carries_gradient(tensor: torch.Tensor) -> bool:
-    return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(
-        tensor
-    ).tangent is not None
+def wants_gradient(tensor: torch.Tensor) -> bool:
+    """Whether autograd would record an operation on the tensor. Forward mode is refused here."""
+    if in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError("an input needs a gradient in forward mode; FP8 GEMMs have reverse mode only")
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _as_tensor(scale: Any, like: torch.Tensor) -> Any:

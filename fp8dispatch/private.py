@@ -29,6 +29,23 @@ raw_environ: dict[object, object] = os.environ._data  # type: ignore[attr-define
 raw_environ_key: Callable[[str], object] = os.environ.encodekey
 
 
+# A context in which a subclass's `__torch_function__` is not called.
+plain_torch_functions = torch._C.DisableTorchFunctionSubclass
+
+# Whether autocast is on for any kind of device.
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor can have a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    """Whether `torch.func` is at work."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def intercepted() -> bool:
     """Whether a dispatch mode, a tracer or a transform must see each operator that runs."""
     return bool(_dispatch_modes() or _func_transform() or _jit_tracer() or forward_ad._current_level >= 0)

@@ -173,7 +173,7 @@ def test_subclasses_have_their_say():
 
 
 @pytest.mark.parametrize("name", ["a", "b", "bias", "out"])
-def test_a_gradient_is_refused(name):
+def test_a_gradient_through_out_is_refused(name):
     arguments = {"a": normal(70, 336), "b": normal(200, 336).t(), "bias": normal(200), "out": normal(70, 200)}
     expected = fp8_gemm(**arguments).clone()
     arguments[name].requires_grad_()
@@ -183,7 +183,7 @@ def test_a_gradient_is_refused(name):
         fp8_gemm(**arguments)
 
 
-def test_a_gradient_is_refused_in_every_mode():
+def test_a_gradient_that_is_not_computed_is_refused_in_every_mode():
     x, w8 = normal(70, 336), quantize(normal(200, 336), "row")
 
     def loss(x):
@@ -194,7 +194,8 @@ def test_a_gradient_is_refused_in_every_mode():
             return loss(forward_ad.make_dual(x, x))
 
     def compiled(x):
-        return torch.compile(loss, backend="aot_eager")(x.clone().requires_grad_())
+        scale = w8.scale.clone().requires_grad_()
+        return torch.compile(lambda: fp8_gemm(x, w8.data.t(), None, scale.t()), backend="aot_eager")()
 
     for differentiate in (torch.func.grad(loss), forward_mode, compiled):
         with pytest.raises(UnsupportedError, match="needs a gradient"):
