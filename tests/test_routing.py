@@ -7,7 +7,7 @@ import pytest
 
 from fp8dispatch import explain
 from fp8dispatch.device import TARGETS
-from tests.support import BF16, E4M3, FNUZ, GRIDS, OCP, SCALINGS, Case, routes_of
+from tests.support import BACKENDS, BF16, E4M3, FNUZ, GRIDS, OCP, SCALINGS, Case, routes_of
 from tests.test_conformance import CASES
 
 
@@ -24,8 +24,12 @@ def nothing(case):
     return False
 
 
+def for_cutlass_on_ada(case):
+    return set(case.formats) <= set(OCP)
+
+
 def for_cutlass(case):
-    return set(case.formats) <= set(OCP) and k_block(case) in (None, 128)
+    return for_cutlass_on_ada(case) and k_block(case) in (None, 128)
 
 
 def for_hip(case):
@@ -45,6 +49,7 @@ NO_FP8 = (*NO_KERNEL, "sm80", "sm86", "gfx90a")
 ACCEPTS = {
     **{("emulate", target): everything for target in TARGETS},
     **{("cutlass", target): for_cutlass if target == "sm90" else nothing for target in TARGETS},
+    ("cutlass", "sm89"): for_cutlass_on_ada,
     **{("hip", target): for_hip if target == "gfx942" else nothing for target in TARGETS},
     **{("triton", target): nothing if target in NO_KERNEL else everything for target in TARGETS},
     **{("torch", target): nothing for target in NO_FP8},
@@ -85,6 +90,23 @@ def test_untimed_gpus_take_the_vendors_library_where_it_is_right(target):
         "torch",
         "emulate",
     )
+
+
+@pytest.mark.parametrize("scaling", ["blockwise", "groupwise", "blocks_of_64", "blocks_of_32"])
+def test_block_scales_on_ada_run_our_kernels_without_copies(scaling):
+    for m, (n, k) in itertools.product((1, 777), WEIGHTS):
+        route = explained(Case(m, n, k, scaling, out_dtype=BF16, bias=BF16), "sm89").route
+        assert (route.backend, route.staging.notes) == ("cutlass", [])
+
+
+@pytest.mark.parametrize("target", ["sm100", "sm120", "sm121", "gfx950", "gfx1201", "sm80", "sm86", "gfx90a"])
+def test_other_gpus_get_neither_another_architectures_kernel_nor_fnuz_operands(target):
+    for case in (x for x in CASES if x.m * x.n * x.k):
+        served = {name: routes for name in BACKENDS if (routes := routes_of(name, case, target))}
+        assert {"triton", "emulate"} <= set(served) <= {"torch", "triton", "emulate"}, case
+        for route in served["triton"] + served.get("torch", []):
+            dtypes = {route.staging.inner.a.data.dtype, route.staging.inner.b.data.dtype}
+            assert dtypes <= ({BF16} if target in NO_FP8 else {*OCP, BF16}), case
 
 
 def test_what_cutlass_declines_still_runs_on_tensor_cores():

@@ -8,10 +8,10 @@ from fp8dispatch.backend import Missing, Needs, Offer
 from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.request import GemmRequest
-from fp8dispatch_backends.cutlass import sm90
+from fp8dispatch_backends.cutlass import sm89, sm90
 from fp8dispatch_backends.cutlass.convert import Converters
 
-ARCHITECTURES = {"sm90": sm90}
+ARCHITECTURES = {"sm89": sm89, "sm90": sm90}
 PACKAGES = ("nvidia-cutlass", "nvidia-cuda-cccl", "cuda-bindings", "cuda-pathfinder")
 
 
