@@ -1,0 +1,71 @@
+"""What the conversion kernels have in common on the host: how they see a source, and what is launched."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from fp8dispatch.device import Device
+from fp8dispatch.layout import ALIGNED, Layout
+from fp8dispatch_backends.cutlass.formats import ROOT
+from fp8dispatch_backends.sources import Program
+
+CHUNK, TILE, TILE_THREADS = 8, 128, 256  # as in chunks.cuh and patches.cuh
+MOST_BLOCKS = 2**31 - 1024
+LAUNCH_US = 1.5  # a kernel that moves next to nothing
+BYTES_PER_US_OF_PROCESSOR = 9e4
+
+
+class Pass(NamedTuple):
+    """One launch."""
+
+    name: str
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """The launches that serve a request. All get the same argument."""
+
+    program: Program
+    passes: tuple[Pass, ...]
+    device_us: float
+    fields: dict[str, float] = field(repr=False)  # those of `Params` that are the same in every call
+    partials: int = 0  # the words of workspace
+
+    def __str__(self) -> str:
+        return ", then ".join(f"{x.name} in {x.blocks} blocks of {x.threads}" for x in self.passes)
+
+
+def lies_transposed(source: Layout) -> bool:
+    """Whether the kernels should read a matrix as its transpose, whose rows are the denser ones."""
+    (rows, columns), (pitch, step) = source.shape, source.strides
+    return rows > 1 and columns > 1 and 0 < pitch < step
+
+
+def in_whole_chunks(source: Layout) -> bool:
+    return source.shape[1] % CHUNK == 0 and source.rows_aligned(min(CHUNK * source.dtype.itemsize, ALIGNED))
+
+
+def program_for(main: str, source: Layout, **defines: object) -> Program:
+    of_source = {
+        "SOURCE_BYTES": source.dtype.itemsize,
+        "SOURCE_IS_FP16": source.dtype == torch.float16,
+        "WHOLE_CHUNKS": in_whole_chunks(source),
+    }
+    return Program(ROOT, f"convert/{main}.cuh", tuple((of_source | defines).items()))
+
+
+def source_fields(source: Layout) -> dict[str, float]:
+    return dict(zip(("rows", "columns", "source_pitch", "source_step"), source.shape + source.strides, strict=True))
+
+
+def resident_tiles(source: Layout) -> int:
+    """The blocks of a tile kernel that a processor has registers for."""
+    return 4 if in_whole_chunks(source) and source.dtype.itemsize < 4 else 2
+
+
+def pass_us(traffic: float, blocks: int, device: Device) -> float:
+    """The time of a launch that moves `traffic` bytes."""
+    return LAUNCH_US + traffic / min(0.9 * device.bandwidth, blocks * BYTES_PER_US_OF_PROCESSOR)

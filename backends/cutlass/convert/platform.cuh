@@ -1,0 +1,52 @@
+// The few operations that NVRTC and hiprtc spell differently. A "warp" is 32 lanes: half a wave on AMD.
+#pragma once
+
+#define UNROLL _Pragma("unroll")
+
+#ifdef __HIP__
+
+#define DEVICE __device__ __attribute__((always_inline)) inline
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads) void
+
+DEVICE void let_next_kernel_start() {}
+DEVICE void wait_for_previous_kernel() {}
+DEVICE unsigned from_lane_xor(unsigned value, int mask) {
+  return __builtin_amdgcn_ds_bpermute((threadIdx.x ^ mask) * 4, value);
+}
+DEVICE unsigned larger_halves(unsigned x, unsigned y) {
+  using Halves = unsigned short __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(unsigned, __builtin_elementwise_max(__builtin_bit_cast(Halves, x), __builtin_bit_cast(Halves, y)));
+}
+DEVICE float half_to_float(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
+template <int k0, int k1, int k2, int k3>
+DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
+  return __builtin_amdgcn_perm(high, low, k0 | k1 << 8 | k2 << 16 | k3 << 24);
+}
+
+#else
+
+#include "overlap.cuh"
+
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+
+DEVICE unsigned from_lane_xor(unsigned value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE unsigned larger_halves(unsigned x, unsigned y) { return __vmaxu2(x, y); }
+DEVICE float half_to_float(unsigned bits) { return bits_to_float(bits, kFp16); }
+template <int k0, int k1, int k2, int k3>
+DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
+  return __byte_perm(low, high, k0 | k1 << 4 | k2 << 8 | k3 << 12);
+}
+
+#endif
+
+DEVICE unsigned larger(unsigned x, unsigned y) { return x > y ? x : y; }
+
+// The largest value in each aligned group of `lanes`, a power of two. The whole warp must call it.
+DEVICE unsigned largest_of_lanes(unsigned value, int lanes) {
+#if __CUDA_ARCH__ >= 800
+  if (lanes >= 32) return __reduce_max_sync(~0u, value);
+#endif
+  UNROLL for (int mask = 1; mask < 32; mask *= 2)
+    if (mask < lanes) value = larger(value, from_lane_xor(value, mask));
+  return value;
+}
