@@ -11,7 +11,7 @@ from fp8dispatch import registry, settings
 from fp8dispatch.arguments import Call, Checked, check_call
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
-from fp8dispatch.layout import Signature, Spec, allocator, from_signature
+from fp8dispatch.layout import Signature, Spec, allocator, from_signature, round_up
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
 from fp8dispatch.private import current_gpu
@@ -19,6 +19,7 @@ from fp8dispatch.request import Launch
 from fp8dispatch.verify import verified
 
 PLANS_KEPT = 16384
+CACHE_LINE = 128
 
 # (a, b, scale_a, scale_b, bias, out, out_scale) -> the result
 Plan = Callable[..., torch.Tensor]
@@ -48,9 +49,15 @@ def build_plan(call: Call, checked: Checked, lowered: Lowered, device: Device) -
     """Choose and build the kernels of a lowered call."""
     with current(device):
         route, launch = registry.build(lowered.gemm, device, settings.forced_backend(call.backend))
+        by_address = _takes_addresses(route) and route.staging is not None and not route.staging.notes
         if settings.checking():
-            launch = verified(launch, route, lowered.gemm, device)
-        return assemble(call, checked, lowered, launch, device)
+            launch, by_address = verified(launch, route, lowered.gemm, device), False
+        return assemble(call, checked, lowered, launch, device, by_address)
+
+
+def _takes_addresses(route: registry.Route) -> bool:
+    """Whether the route's kernel asks a tensor for nothing but `data_ptr()`."""
+    return getattr(registry.backends()[route.backend], "takes_addresses", False)
 
 
 def needs_dispatcher(signatures: tuple[Signature, ...]) -> bool:
@@ -67,11 +74,16 @@ def current(device: Device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device.handle) if on_gpu else contextlib.nullcontext()
 
 
-def assemble(call: Call, checked: Checked, lowered: Lowered, launch: Launch, device: Device) -> Plan:
-    """Put around a GEMM's launch what the call needs before and after it."""
+def assemble(
+    call: Call, checked: Checked, lowered: Lowered, launch: Launch, device: Device, by_address: bool = False
+) -> Plan:
+    """Put around a GEMM's launch what the call needs before and after it.
+
+    `by_address` says that the launch asks a tensor for nothing but `data_ptr()`.
+    """
     handle = checked.a.device
     if lowered.quantize_a or lowered.quantize_b:
-        launch = _quantizing(launch, lowered, device)
+        launch = _quantizing(launch, lowered, device, by_address)
     if lowered.on_host or lowered.gathered:
         launch = _gathering(launch, lowered)
     gpu = handle.index if handle.type == "cuda" else None
@@ -133,9 +145,36 @@ def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Resul
     return switching
 
 
-def _quantizing(launch: Launch, lowered: Lowered, device: Device) -> Launch:
-    quantize_a = lowered.quantize_a and quantizer(lowered.quantize_a, device)
-    quantize_b = lowered.quantize_b and quantizer(lowered.quantize_b, device)
+def _workspace_quantizer(request: QuantizeRequest, device: Device) -> Callable[..., Sequence[Any]]:
+    """`quantizer` with one allocation: the data, then the scales, of which only the address is given."""
+    assert device.handle is not None
+    route, launch = registry.build(request, device)
+    if not _takes_addresses(route):
+        return quantizer(request, device)
+    data, scale = request.data, request.scale
+    offset = round_up(data.shape[0] * data.strides[0], CACHE_LINE)
+    new_workspace = allocator((offset + 4 * scale.shape[0] * scale.strides[0],), torch.uint8, device.handle)
+
+    def quantize(source: torch.Tensor, preset: Any = None) -> tuple[torch.Tensor, _Address]:
+        workspace, scales = new_workspace(), _Address()
+        scales.data_ptr = (workspace.data_ptr() + offset).__int__
+        launch(source, preset, workspace, scales)
+        return workspace, scales
+
+    return quantize
+
+
+class _Address:
+    """Stands in for a view, which would cost as much as an allocation."""
+
+    __slots__ = ("data_ptr",)
+    data_ptr: Callable[[], int]
+
+
+def _quantizing(launch: Launch, lowered: Lowered, device: Device, by_address: bool) -> Launch:
+    make = _workspace_quantizer if by_address else quantizer
+    quantize_a = lowered.quantize_a and make(lowered.quantize_a, device)
+    quantize_b = lowered.quantize_b and make(lowered.quantize_b, device)
 
     def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
         if quantize_a:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
 from fp8dispatch.conversion import SMALLEST_SCALE, Preset, QuantizeRequest
@@ -17,7 +18,6 @@ from fp8dispatch.device import probe
 from fp8dispatch.formats import FP8, WIDE, names
 from fp8dispatch.grid import BLOCK_SIZES, WHOLE, Block, counts_that_fit, grid_shape, read_axis, scale_in_place
 from fp8dispatch.layout import (
-    PLAIN_TENSORS,
     Argument,
     Layout,
     Signature,
@@ -25,13 +25,15 @@ from fp8dispatch.layout import (
     allocator,
     describe,
     from_signature,
+    signature,
 )
 from fp8dispatch.lowering import as_matrix
 from fp8dispatch.ops import define, storage_signature
-from fp8dispatch.plan import PLANS_KEPT, current, on_device, quantizer
+from fp8dispatch.plan import PLANS_KEPT, current, needs_dispatcher, on_device, quantizer
 from fp8dispatch.private import intercepted
 
 GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
+_NAMES = {block: name for name, block in GRANULARITIES.items()}
 LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
@@ -47,6 +49,7 @@ class Quantized(NamedTuple):
 
 
 torch.serialization.add_safe_globals([Quantized])  # so that `torch.load` reads a saved pair
+_pair = functools.partial(tuple.__new__, Quantized)  # `Quantized._make`, without a Python frame
 
 
 def quantize(
@@ -70,22 +73,24 @@ def quantize(
         amax_limit: Caps the maximum from which a scale is formed. Larger values saturate.
         power_of_two: Round each scale up to a power of two before the data is divided.
     """
+    if not (is_compiling() or intercepted()):
+        try:
+            plan = _plan(signature(x), signature(scale), granularity, dtype, amax_limit, power_of_two, True)
+        except (TypeError, RuntimeError):  # an unhashable option or a sparse tensor, which the checks name
+            plan = None
+        if plan is not None:
+            return _pair(plan(x, scale))
+
     block, amax_limit = check_options(describe(x), granularity, dtype, describe(scale), amax_limit)
     if isinstance(scale, Tensor):
-        static = check_static(scale, x, block)
+        scale = scale.detach().reshape(() if is_single(scale.shape) else _scale_shape(tuple(x.shape), block))
     elif scale is not None:
-        static = torch.full((), _positive("scale", scale), dtype=torch.float32, device=x.device)
-    else:
-        static = None
-
-    # A transposed matrix stays transposed, so that `quantize(w.t(), ...)` is a `b` that needs no copy.
-    transposed = x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1
+        scale = torch.full((), _positive("scale", scale), dtype=torch.float32, device=x.device)
+    transposed = _is_transposed(x.stride())
     if transposed:
-        x, block, static = x.t(), (block[1], block[0]), None if static is None else static.t()
-    direct = type(x) in PLAIN_TENSORS and not (torch.compiler.is_compiling() or intercepted() or x.is_meta)
-    run = _run if direct else torch.ops.fp8dispatch.quantize
-    x = x.detach() if x.requires_grad else x
-    result = Quantized(*run(x, static, block[0], block[1], dtype, amax_limit, bool(power_of_two)))
+        x, block, scale = x.t(), (block[1], block[0]), None if scale is None else scale.t()
+    options = dtype, amax_limit, bool(power_of_two)
+    result = Quantized(*torch.ops.fp8dispatch.quantize(x.detach(), scale, block[0], block[1], *options))
     return result.t() if transposed else result
 
 
@@ -155,50 +160,73 @@ def _scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     return (*shape[:-1], columns) if block[0] == 1 else (rows, columns)
 
 
-def check_static(scale: Tensor, x: Tensor, block: Block) -> Tensor:
-    """A static scale as one value, or in the shape of the grid."""
-    shape, wanted = scale_shape("scale", describe(scale)), _scale_shape(tuple(x.shape), block)
-    if scale.device != x.device and not (is_single(shape) and scale.device.type == "cpu"):
-        raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
-    if is_single(shape):
-        return scale.detach().reshape(())
-    if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or (
-        len(shape) == len(wanted) and shape != wanted
-    ):
-        raise ValueError(f"scale must have one element or be the grid {list(wanted)}, not {list(shape)}")
-    return scale.detach().reshape(wanted)
+def _is_transposed(strides: tuple[int, ...]) -> bool:
+    """A transposed matrix stays transposed, so that `quantize(w.t(), ...)` is a `b` that needs no copy."""
+    return len(strides) == 2 and strides[0] == 1 and strides[1] != 1
 
 
 def check_options(
     x: Argument, granularity: object, dtype: object, scale: Argument, amax_limit: Any
 ) -> tuple[Block, float | None]:
     """Check the arguments of `quantize`, and give its block and its `amax_limit`."""
-    if len(tensor_argument("x", x, WIDE).shape) == 0:
+    x = tensor_argument("x", x, WIDE)
+    if len(x.shape) == 0:
         raise ValueError("x must have at least one axis")
     block = _read_granularity(granularity)
     if dtype is not None and dtype not in FP8:
         raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*FP8)}")
     if amax_limit is not None and scale is not NoneType:
         raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
-    return block, None if amax_limit in (None, math.inf) else _positive("amax_limit", amax_limit)
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def _plan(
-    source: Signature, static: Signature, block: Block, dtype: torch.dtype | None, *options: Any
-) -> Callable[[Tensor, Any], list[Tensor]]:
-    spec, given = from_signature(source), from_signature(static)
-    assert isinstance(spec, Spec)
-    device, matrix = probe(spec.device), as_matrix(spec).tidy()
-    data = Layout.packed(dtype or device.e4m3, *matrix.shape)
-    grid = Layout.packed(torch.float32, *grid_shape(matrix.shape, block))
-    preset, convert = read_preset(given, grid, spec.device)
-    allocators = (
-        allocator(spec.shape, data.dtype, spec.device),
-        allocator(_scale_shape(spec.shape, block), torch.float32, spec.device),
+    if isinstance(scale, Spec):
+        _check_static(scale, x, block)
+    return block, None if amax_limit is None or amax_limit == math.inf else _positive(
+        "amax_limit", amax_limit
     )
+
+
+def _check_static(scale: Spec, x: Spec, block: Block) -> None:
+    shape, wanted = scale_shape("scale", scale), _scale_shape(tuple(x.shape), block)
+    if scale.device != x.device and not (is_single(shape) and scale.device.type == "cpu"):
+        raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
+    if not is_single(shape) and (
+        [size for size in shape if size != 1] != [size for size in wanted if size != 1]
+        or (len(shape) == len(wanted) and shape != wanted)
+    ):
+        raise ValueError(f"scale must have one element or be the grid {list(wanted)}, not {list(shape)}")
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT, typed=True)
+def _plan(
+    source: Signature,
+    static: Signature,
+    granularity: object,
+    dtype: torch.dtype | None,
+    amax_limit: float | None,
+    power_of_two: bool,
+    keeps_transposed: bool,
+) -> Callable[[Tensor, Any], list[Tensor]] | None:
+    """The plan for a call, or None for one that must go through torch's dispatcher."""
+    if needs_dispatcher((source, static)):
+        return None
+    spec, given = from_signature(source), from_signature(static)
+    block, amax_limit = check_options(spec, granularity, dtype, given, amax_limit)
+    assert isinstance(spec, Spec)
+    device, matrix = probe(spec.device), as_matrix(spec)
+    dtype, grid = dtype or device.e4m3, Layout.packed(torch.float32, *grid_shape(matrix.shape, block))
+    preset, convert = read_preset(given, grid, spec.device)
+    shapes = (spec.shape, dtype), (_scale_shape(spec.shape, block), torch.float32)
+    transposed = keeps_transposed and _is_transposed(spec.strides)
+    if transposed:
+        matrix, block, grid = matrix.t(), (block[1], block[0]), Layout.packed(grid.dtype, *grid.t().shape)
+        preset = preset and replace(preset, grid=preset.grid and preset.grid.t())
+    data = Layout.packed(dtype, *matrix.shape)
+    request = QuantizeRequest(matrix.tidy(), data, grid, block, preset, amax_limit, bool(power_of_two))
+    if transposed:
+        allocators = [result.t().allocator(spec.device) for result in (data, grid)]
+    else:
+        allocators = [allocator(*result, spec.device) for result in shapes]
     with current(device):
-        run = quantizer(QuantizeRequest(matrix, data, grid, block, preset, *options), device, allocators)
+        run = quantizer(request, device, allocators)
     gathered = Layout.flatten(spec) is None
 
     def converting(x: Tensor, scale: Any) -> list[Tensor]:
@@ -211,8 +239,10 @@ def read_preset(
     given: Argument, grid: Layout, device: torch.device, is_amax: bool = False
 ) -> tuple[Preset | None, Callable[[Tensor], Any] | None]:
     """How a quantizer reads a checked static scale, and the conversion that the scale needs first, if any."""
+    if given is NoneType:
+        return None, None
     if not isinstance(given, Spec):
-        return None if given is NoneType else Preset(None, is_amax), None
+        return Preset(None, is_amax), functools.partial(_positive, "scale")
     if given.device != device:  # one value on the host; a copy would synchronise
         return Preset(None, is_amax), lambda value: value.float().item()
     single = is_single(tuple(given.shape))
@@ -223,7 +253,10 @@ def read_preset(
 
 
 def _run(x: Tensor, static: Tensor | None, rows: int, columns: int, *options: Any) -> tuple[Tensor, Tensor]:
-    data, scale = _plan(storage_signature(x), storage_signature(static), (rows, columns), *options)(x, static)
+    granularity = _NAMES.get((rows, columns), (rows, columns))
+    plan = _plan(storage_signature(x), storage_signature(static), granularity, *options, False)
+    assert plan is not None
+    data, scale = plan(x, static)
     return data, scale
 
 

@@ -22,7 +22,9 @@ def layout_of(x):
 def sample(rows, columns, dtype=BF16, non_finite=False):
     """Values whose size changes with the row and the column, with zeros of both signs."""
     generator = torch.Generator().manual_seed(rows * columns)
-    x, of_rows, of_columns = (torch.randn(*shape, generator=generator) for shape in ((rows, columns), (rows, 1), (columns,)))
+    x, of_rows, of_columns = (
+        torch.randn(*shape, generator=generator) for shape in ((rows, columns), (rows, 1), (columns,))
+    )
     x *= 2 ** (2 * of_rows + of_columns)
     x[rows // 2] *= rows == 1
     if non_finite:
@@ -37,7 +39,11 @@ def quantize_request(source, blocks, dtypes=(E4M3, E4M3), padded=True, preset=No
         if block is not None:
             part = QuantizeRequest.for_gemm(matrix, block, dtype)
             grid = Layout.packed(FP32, *grid_shape(matrix.shape, block))
-            given = {"number": Preset(None), "amax": Preset(replace(grid, strides=(0, 0)), True), "grid": Preset(grid)}
+            given = {
+                "number": Preset(None),
+                "amax": Preset(replace(grid, strides=(0, 0)), True),
+                "grid": Preset(grid),
+            }
             data = part.data if padded else Layout.packed(dtype, *matrix.shape)
             parts.append(replace(part, data=data, preset=given.get(preset), **options))
     return replace(parts[0], transposed=parts[1] if parts[1:] else None)
@@ -58,7 +64,9 @@ def assert_quantizes(offers_for, device, x, layout, blocks, **options):
 
 
 def assert_repacks(offers_for, device, shape, layout, padded_shape, dtypes=(E4M3, E4M3), pitch_multiple=16):
-    x = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).view(dtypes[0])
+    x = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).view(
+        dtypes[0]
+    )
     source = place(x, layout, device)
     request = RepackRequest(layout_of(source), Layout.packed(dtypes[1], *padded_shape, pitch_multiple))
     wanted = _buffer(request.target, CPU)
@@ -81,6 +89,11 @@ def _compare(offers, inputs, results, wanted):
             if ours.dtype != FP32:  # a scale's NaN may have any bits
                 ours, theirs = ours.view(torch.uint8), theirs.view(torch.uint8)
             torch.testing.assert_close(
-                ours.cpu(), theirs, rtol=0, atol=0, equal_nan=True, msg=lambda text, job=offer.schedule: f"{job}: {text}"
+                ours.cpu(),
+                theirs,
+                rtol=0,
+                atol=0,
+                equal_nan=True,
+                msg=lambda text, job=offer.schedule: f"{job}: {text}",
             )
     return [offer.schedule.passes[0].name for offer in offers]

@@ -1,4 +1,4 @@
-"""Every offer of the NVIDIA quantizers and copy kernel gives the reference's bytes, and writes nothing else."""
+"""Every offer of the NVIDIA quantizers and copy kernel writes the reference's bytes, and nothing else."""
 
 import functools
 from dataclasses import replace
@@ -12,7 +12,19 @@ from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import probe
 from tests import conversions
 from tests.conversions import COLUMN, ROW, TENSOR, sample
-from tests.support import BF16, DEVICE, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FORMATS, FP16, FP32, LAYOUTS, assert_equal
+from tests.support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E4M3_FNUZ,
+    E5M2,
+    E5M2_FNUZ,
+    FORMATS,
+    FP16,
+    FP32,
+    LAYOUTS,
+    assert_equal,
+)
 
 TARGET = probe(DEVICE)
 BLOCKS = [TENSOR, ROW, COLUMN, (1, 128), (128, 1), (128, 128), (1, 32), (64, 1), (32, 64)]
@@ -31,7 +43,9 @@ def offers(request, processors=None):
 
 
 def assert_quantizes(*arguments, processors=None, **options):
-    return conversions.assert_quantizes(functools.partial(offers, processors=processors), DEVICE, *arguments, **options)
+    return conversions.assert_quantizes(
+        functools.partial(offers, processors=processors), DEVICE, *arguments, **options
+    )
 
 
 @gpu
@@ -57,7 +71,9 @@ def test_every_option_with_values_that_are_not_finite(blocks):
     presets = ["number", "amax"] + ["grid"] * (None in blocks)
     for options in [{}, {"amax_limit": 1.3}, *({"preset": x} for x in presets)]:
         for flag in (False, True):
-            assert_quantizes(sample(130, 136, non_finite=flag), "packed", blocks, power_of_two=not flag, **options)
+            assert_quantizes(
+                sample(130, 136, non_finite=flag), "packed", blocks, power_of_two=not flag, **options
+            )
 
 
 @gpu
@@ -73,7 +89,9 @@ def test_every_value_of_the_source(source, dtype):
 @pytest.mark.parametrize("columns", [264, 4096, 4097, 7168, 14336, 28672, 65536])
 def test_a_row_is_read_once(columns):
     for processors in (None, 1):
-        assert "quantize_segments" in assert_quantizes(sample(3, columns), "packed", [ROW], processors=processors)
+        assert "quantize_segments" in assert_quantizes(
+            sample(3, columns), "packed", [ROW], processors=processors
+        )
 
 
 @gpu
@@ -87,7 +105,9 @@ def test_scales_with_many_partial_maxima(shape, block):
 def test_repack(layout):
     for shape in [(1, 1), (1, 21), (21, 1), (3, 5), (136, 256), (131, 261)]:
         conversions.assert_repacks(offers, DEVICE, shape, layout, shape)
-        conversions.assert_repacks(offers, DEVICE, shape, layout, (shape[0] + 130, shape[1] + 11), pitch_multiple=1)
+        conversions.assert_repacks(
+            offers, DEVICE, shape, layout, (shape[0] + 130, shape[1] + 11), pitch_multiple=1
+        )
 
 
 @gpu

@@ -80,4 +80,6 @@ class Converters(Backend):
 
 
 def _offer(job: Job, build: Callable[[Job], Launch]) -> Offer:
-    return Offer(job.program, job.device_us, LAUNCH_HOST_US * len(job.passes), functools.partial(build, job), job)
+    return Offer(
+        job.program, job.device_us, LAUNCH_HOST_US * len(job.passes), functools.partial(build, job), job
+    )

@@ -44,6 +44,6 @@ DEVICE void store_chunk(char* target, Fp8Chunk chunk, int count) {
     *reinterpret_cast<Fp8Chunk*>(target) = chunk;
   } else {
     unsigned long long bytes = (unsigned long long)chunk.words[1] << 32 | chunk.words[0];
-    _Pragma("unroll 1") for (int i = 0; i < count && i < kChunk; ++i, bytes >>= 8) target[i] = char(bytes);
+    NO_UNROLL for (int i = 0; i < count && i < kChunk; ++i, bytes >>= 8) target[i] = char(bytes);
   }
 }

@@ -58,12 +58,9 @@ def program_for(main: str, source: Layout, **defines: object) -> Program:
 
 
 def source_fields(source: Layout) -> dict[str, float]:
-    return dict(zip(("rows", "columns", "source_pitch", "source_step"), source.shape + source.strides, strict=True))
-
-
-def resident_tiles(source: Layout) -> int:
-    """The blocks of a tile kernel that a processor has registers for."""
-    return 4 if in_whole_chunks(source) and source.dtype.itemsize < 4 else 2
+    return dict(
+        zip(("rows", "columns", "source_pitch", "source_step"), source.shape + source.strides, strict=True)
+    )
 
 
 def pass_us(traffic: float, blocks: int, device: Device) -> float:

@@ -2,6 +2,7 @@
 #pragma once
 
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 #ifdef __HIP__
 

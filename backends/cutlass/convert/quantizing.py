@@ -23,7 +23,6 @@ from fp8dispatch_backends.cutlass.convert.job import (
     lies_transposed,
     pass_us,
     program_for,
-    resident_tiles,
     source_fields,
 )
 
@@ -68,7 +67,9 @@ def _flattened(source: Layout, request: QuantizeRequest) -> tuple[Layout, list[R
     size = math.prod(source.shape)
     if request.block == TENSOR and size % TILE == 0 and _is_dense(source) and _is_dense(request.data):
         width = math.gcd(size, 32 * TILE) if size * source.dtype.itemsize <= SCANNED_BYTES else TILE
-        source, data = (replace(x, shape=(size // width, width), strides=(width, 1)) for x in (source, request.data))
+        source, data = (
+            replace(x, shape=(size // width, width), strides=(width, 1)) for x in (source, request.data)
+        )
         request = replace(request, source=source, data=data)
     return source, [Result(request, False)]
 
@@ -108,37 +109,51 @@ def _segments(source: Layout, result: Result, device: Device) -> Job | None:
     time_us = pass_us(source.nbytes + rows * columns, blocks, device)
     if scans:
         time_us += ceil_div(blocks, device.processors) * source.nbytes / BYTES_PER_US_OF_PROCESSOR
-    program = program_for("segments", source, FIRST_FORMAT=FP8.index(result.request.data.dtype), CHUNKS=chunks, SCANS=scans)
+    program = program_for(
+        "segments", source, FIRST_FORMAT=FP8.index(result.request.data.dtype), CHUNKS=chunks, SCANS=scans
+    )
     fields = _fields(source, [result]) | {"across": across, "lanes": lanes}
     return Job(program, (Pass("quantize_segments", blocks, threads),), time_us, fields)
 
 
 def _tiles(source: Layout, results: list[Result], device: Device) -> Job:
     down, across = (ceil_div(size, TILE) for size in source.shape)
-    tiles, resident = down * across, resident_tiles(source)
+    # The blocks for which a processor has registers.
+    resident = 3 if in_whole_chunks(source) and source.dtype.itemsize == 2 else 2
+    tiles = down * across
     defines: dict[str, object] = {"RESULTS": len(results), "RESIDENT_BLOCKS": resident}
     for prefix, result in zip(PREFIXES, (results[0], results[-1]), strict=True):
         values = FP8.index(result.request.data.dtype), *result.block, result.transposed
         names = (f"{prefix.upper()}_{name}" for name in ("FORMAT", "HEIGHT", "WIDTH", "TRANSPOSED"))
         defines |= zip(names, values, strict=True)
     passes = [Pass("quantize_tiles", tiles, TILE_THREADS)]
-    time_us = TILE_BARRIERS_US + pass_us(source.nbytes + len(results) * math.prod(source.shape), tiles, device)
+    time_us = TILE_BARRIERS_US + pass_us(
+        source.nbytes + len(results) * math.prod(source.shape), tiles, device
+    )
     fields, partials = _fields(source, results) | {"down": down, "across": across}, [0]
 
     blocks = [result.block for result in results]
     if not results[0].request.preset and any(WHOLE in block for block in blocks):
         finders_down, finders_across = _finders(down, across, blocks, resident * device.processors)
         finders = finders_down * finders_across
-        words = {TENSOR: round_up(finders, 4), (1, WHOLE): down * TILE * finders_across, (WHOLE, 1): across * TILE * finders_down}
+        words = {
+            TENSOR: round_up(finders, 4),
+            (1, WHOLE): down * TILE * finders_across,
+            (WHOLE, 1): across * TILE * finders_down,
+        }
         partials = [words.get(block, 0) for block in blocks]
-        fields |= {"finders_down": finders_down, "finders_across": finders_across, "second_partials": partials[0]}
+        fields |= {
+            "finders_down": finders_down,
+            "finders_across": finders_across,
+            "second_partials": partials[0],
+        }
         passes.insert(0, Pass("find_maxima", finders, TILE_THREADS))
         time_us += pass_us(source.nbytes, finders, device)
     return Job(program_for("tiles", source, **defines), tuple(passes), time_us, fields, sum(partials))
 
 
 def _finders(down: int, across: int, blocks: list[Block], resident: int) -> tuple[int, int]:
-    """The grid of `find_maxima`: blocks that all run at once, with even shares and few slots for each scale."""
+    """The grid of `find_maxima`: blocks that all run at once, with even shares and few slots a scale."""
 
     def evenly(tiles: int, most: int) -> int:
         return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
@@ -157,13 +172,19 @@ def _fields(source: Layout, results: list[Result]) -> dict[str, float]:
         "power_of_two": request.power_of_two,
         "amax_limit": request.amax_limit or math.inf,
     }
-    fields |= dict.fromkeys(("second_partials", "across", "down", "lanes", "finders_across", "finders_down"), 0)
+    fields |= dict.fromkeys(
+        ("second_partials", "across", "down", "lanes", "finders_across", "finders_down"), 0
+    )
     for prefix, result in zip(PREFIXES, (results[0], results[-1]), strict=True):
         part = result.request
         given = part.preset.grid.strides if part.preset and part.preset.grid else (0, 0)
         fields[f"{prefix}_pitch"] = part.data.strides[0]
         for axis, side, stride, preset_stride in zip(
-            ("row", "column"), result.block, result.turned(part.scale.strides), result.turned(given), strict=True
+            ("row", "column"),
+            result.block,
+            result.turned(part.scale.strides),
+            result.turned(given),
+            strict=True,
         ):
             fields[f"{prefix}_{axis}_shift"] = side.bit_length() - 1 if side else WHOLE_SHIFT
             fields[f"{prefix}_{axis}_stride"] = stride

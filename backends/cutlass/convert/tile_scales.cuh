@@ -61,7 +61,7 @@ struct TileScales {
     const Maxima* found = reinterpret_cast<const Maxima*>(partials + first_partial(p, tile));
     const int count = slots(p) * (kByPatch ? 1 : kPatches);
     Maxima own{};
-    for (int at = threadIdx.x; at < count; at += 2 * kThreads) {
+    NO_UNROLL for (int at = threadIdx.x; at < count; at += 2 * kThreads) {
       const Maxima one = found[at], other = at + kThreads < count ? found[at + kThreads] : Maxima{};
       UNROLL for (int i = 0; i < kOwnLines; ++i) own.of[i] = larger(own.of[i], larger(one.of[i], other.of[i]));
     }
@@ -88,7 +88,7 @@ struct TileScales {
   // Forms the tile's scales from the published maxima, or from the preset.
   template <class Format>
   DEVICE void settle(const Params& p, const Result& result, Tile tile, int thread) {
-    for (int cell = thread; cell < (kCells < 32 ? 32 : kCells); cell += kThreads) {  // whole warps
+    NO_UNROLL for (int cell = thread; cell < (kCells < 32 ? 32 : kCells); cell += kThreads) {  // whole warps
       const unsigned largest = p.has_preset ? 0 : join(cell % kCells);
       if (cell >= kCells) break;
       const int along = cell % kLines * (kTile / kLines), across = cell / kLines * kBlockBands * kChunk;
