@@ -1,16 +1,19 @@
 """Compiles kernels with NVRTC, on headers from pip packages. It needs no GPU."""
 
 import functools
+import os
 from importlib.metadata import distribution, version
 from typing import Any
 
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
+from packaging.version import Version
 
 from fp8dispatch_backends.sources import Program
 
 OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=--verbose")
 HEADER_PACKAGES = ("nvidia-cutlass", "nvidia-cuda-cccl")
+CLASHING_CCCL = Version("13.2")  # from here on its std::tuple_size is not the one that CuTe 4.2 declares
 
 
 class CompileError(RuntimeError):
@@ -30,8 +33,9 @@ def compile_program(program: Program, arch: str) -> tuple[bytes, str]:
         options += [f"--include-path={folder}" for folder in _include_folders()]
     handle = _checked(nvrtc.nvrtcCreateProgram(texts[0], names[0], len(names) - 1, texts[1:], names[1:]))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
-        log = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), list(map(os.fsencode, options)))
+        raw_log = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC could not compile {program.main} ({status.name}):\n{log}")
         if arch.startswith("compute_"):
@@ -51,6 +55,9 @@ def _include_folders() -> tuple[str, ...]:
     runtime = find_nvidia_header_directory("cudart")
     if runtime is None:
         raise CompileError("CUDA's headers were not found (to mend it: pip install nvidia-cuda-runtime)")
+    if Version(version("nvidia-cuda-cccl")) >= CLASHING_CCCL:  # pip only warns when it breaks our bound
+        command = f'pip install "nvidia-cuda-cccl<{CLASHING_CCCL}"'
+        raise CompileError(f"CCCL is too new for CUTLASS's headers (to mend it: {command})")
     cutlass = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
     cccl = distribution("nvidia-cuda-cccl").locate_file("nvidia/cu13/include")
     # CUTLASS spells CCCL's headers with or without "cccl/", by the compiler's version.

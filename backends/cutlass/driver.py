@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+import torch
 from cuda.bindings import driver as cuda
 
 from fp8dispatch.private import current_stream
@@ -25,9 +26,13 @@ class DriverError(RuntimeError):
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value that a binding returned beside its status."""
-    if result[0] != 0:
-        raise DriverError(f"the CUDA driver reported {cuda.CUresult(result[0]).name}")
-    return result[1] if len(result) > 1 else None
+    if (status := result[0]) == 0:
+        return result[1] if len(result) > 1 else None
+    # A driver may be newer than the bindings, and know more errors.
+    name = next((known.name for known in cuda.CUresult if known == status), f"error {status}")
+    # Memory may be free again at the next call, so its lack must not mark a kernel as broken.
+    kind = torch.OutOfMemoryError if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
+    raise kind(f"the CUDA driver reported {name}")
 
 
 @functools.cache
@@ -36,6 +41,8 @@ def entry_point(name: str) -> Any:
     # torch's default stream is the legacy one.
     flags = cuda.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
     address = checked(cuda.cuGetProcAddress(name.encode(), _API_VERSION, int(flags)))
+    if not address:  # the look-up itself succeeds
+        raise DriverError(f"the CUDA driver has no {name} (to mend it: update the driver)")
     return ctypes.CFUNCTYPE(c_int)(int(address))
 
 

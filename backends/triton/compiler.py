@@ -1,7 +1,5 @@
 """Compiles the kernels for a device, which need not be present."""
 
-import functools
-
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
@@ -17,7 +15,6 @@ _RESULT = Result._make(["i32"] * 6 + ["i64"] * 2)
 _DEPTH = Depth._make(["i32"] * 2 + ["i64"] * 2)
 
 
-@functools.cache
 def compile_kernel(constants: Variant | Output, device: Device) -> CompiledKernel:
     """The GEMM kernel of a Variant, or for an Output the kernel that adds up its splits.
 

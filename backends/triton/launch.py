@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton.compiler import CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8dispatch.device import Device
@@ -21,11 +22,19 @@ from fp8dispatch_backends.triton.variant import Depth, Output, Variant, grid, re
 Loader = Callable[[Variant | Output, Device, tuple[int, int]], Callable[..., None]]
 
 
+@functools.cache
+def loaded_kernel(constants: Variant | Output, device: Device) -> CompiledKernel:
+    """A kernel looks loaded as soon as its loading starts, so it is shared only once that has succeeded."""
+    kernel = compile_kernel(constants, device)
+    _ = kernel.run  # reading it loads the binary
+    return kernel
+
+
 def load_compiled(constants: Variant | Output, device: Device, size: tuple[int, int]) -> Callable[..., None]:
     """Compile and load now, and later launch without the JIT's binding and specialising of arguments."""
     assert device.handle is not None
-    kernel, gpu = compile_kernel(constants, device), device.handle.index
-    run = functools.partial(kernel.run, *size, 1)  # reading `run` loads the binary
+    kernel, gpu = loaded_kernel(constants, device), device.handle.index
+    run = functools.partial(kernel.run, *size, 1)
     function, metadata = kernel.function, kernel.packed_metadata
 
     def launch(*arguments: Any) -> None:
