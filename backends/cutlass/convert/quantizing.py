@@ -29,7 +29,7 @@ from fp8dispatch_backends.cutlass.convert.job import (
 TENSOR = (WHOLE, WHOLE)
 PREFIXES = ("first", "second")
 WHOLE_SHIFT = 62
-WARP, MOST_LANES, SEGMENT_THREADS = 32, 1024, 128
+WARP, WAVE, MOST_LANES, SEGMENT_THREADS = 32, 64, 1024, 128
 SCANNED_BYTES = 1 << 20  # the most that every block may read for itself
 MOST_SLOTS, FEWEST_FINDERS = 32, 128  # every tile reads all the slots of its rows or columns
 TILE_BARRIERS_US = 0.3
@@ -99,7 +99,11 @@ def _segments(source: Layout, result: Result, device: Device) -> Job | None:
         chunks = min(8 // source.dtype.itemsize if busy else 1, _power_of_two(ceil_div(in_row, WARP)))
         chunks = max(chunks, min(_power_of_two(ceil_div(in_row, MOST_LANES // 2)), most_chunks))
         lanes = ceil_div(in_row, chunks)
-        lanes = round_up(lanes, WARP) if lanes > WARP else _power_of_two(lanes)
+        lanes = (
+            round_up(lanes, WAVE if device.vendor == "amd" else WARP)
+            if lanes > WARP
+            else _power_of_two(lanes)
+        )
     across = ceil_div(columns, lanes * chunks * CHUNK)
     threads = lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
     blocks = ceil_div(rows * across * lanes, threads)

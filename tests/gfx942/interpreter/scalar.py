@@ -22,6 +22,7 @@ UNCHANGED = {
     "s_mov_b32": lambda x: x,
     "s_mov_b64": lambda x: x,
     "s_brev_b32": lambda x: int(f"{x:032b}"[::-1], 2),
+    "s_flbit_i32_b32": lambda x: 32 - x.bit_length() if x else -1,
     "s_mul_i32": operator.mul,
     "s_mul_hi_i32": lambda x, y: x * y >> 32,
     "s_mul_hi_u32": lambda x, y: x * y >> 32,

@@ -50,6 +50,13 @@ def global_store(size, wave, instruction, address, source, base, offset=0):
         wave.memory.store(addresses[wave.active], _sent(wave, instruction, source, size))
 
 
+def global_maximum(wave, instruction, address, source, base, offset=0):
+    addresses = _global_addresses(wave, address, base, offset)
+    for lane in np.flatnonzero(wave.active):
+        found = wave.memory.load(addresses[[lane]], 4).view(np.uint32)
+        wave.memory.store(addresses[[lane]], np.maximum(found, wave.bits(source)[lane]).view(np.uint8))
+
+
 def buffer_load(size, wave, instruction, target, address, descriptor, scalar_offset, *, offen, offset=0):
     """A lane past the buffer's end reads zeros. Whatever the manual leaves in doubt is a fault."""
     low, high, length, kind = wave.scalars[descriptor.first : descriptor.first + 4]
@@ -107,5 +114,6 @@ HANDLERS = {
         for spread, step in (("", 1), ("st64", 64))
         for size in (4, 8)
     },
+    "global_atomic_umax": global_maximum,
     "ds_bpermute_b32": permute_lanes,
 }

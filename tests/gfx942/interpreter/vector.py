@@ -48,6 +48,8 @@ ARITHMETIC = {
     **{f"v_lshlrev_b{bits}": lambda n, x, bits=bits: x << (n & bits - 1) for bits in (16, 32, 64)},
     **{f"v_lshrrev_b{bits}": lambda n, x, bits=bits: x >> (n & bits - 1) for bits in (16, 32, 64)},
     "v_ashrrev_i32": lambda n, x: x >> (n & 31),
+    "v_ashrrev_i64": lambda n, x: x >> (n & 63),
+    "v_max3_u32": lambda x, y, z: np.maximum(np.maximum(x, y), z),
     "v_sub_u32": np.subtract,
     "v_subrev_u32": lambda x, y: y - x,
     "v_add3_u32": lambda x, y, z: x + y + z,
@@ -95,6 +97,7 @@ COMPARISONS = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
+    "ngt": lambda x, y: ~(x > y),
     "u": lambda x, y: np.isnan(x) | np.isnan(y),
     "o": lambda x, y: ~np.isnan(x) & ~np.isnan(y),
 }
@@ -160,6 +163,30 @@ def multiply_add_wide(wave, instruction, target, carry, x, y, addend):
     wave.set_scalar(carry, 0x5555555555555555)
 
 
+def with_carry(sign, wave, instruction, target, carry_out, x, y, carry_in=0):
+    x, y = (wave.bits(source).astype(np.int64) for source in (x, y))
+    exact = x + sign * (y + lanes_of(wave.scalar(carry_in, 64)))
+    wave.set_vector(target, exact.astype(np.uint32))
+    wave.set_scalar(carry_out, mask_of((exact >> 32 != 0) & wave.active))
+
+
+def packed_maximum(wave, instruction, target, x, y):
+    if not isinstance(x, Register) or not isinstance(y, Register):
+        raise Fault("packed constants are not modelled")
+    wave.set_vector(
+        target, np.maximum(wave.bits(x).view(np.uint16), wave.bits(y).view(np.uint16)).view(np.uint32)
+    )
+
+
+def mixed_fma(wave, instruction, target, *sources, op_sel=(0, 0, 0), op_sel_hi=(0, 0, 0)):
+    """`op_sel_hi` says which sources are fp16, and `op_sel` in which half they lie."""
+    values = (
+        wave.bits(source).view(np.float16)[half::2] if is_half else wave.bits(source).view(np.float32)
+        for source, half, is_half in zip(sources, op_sel, op_sel_hi, strict=True)
+    )
+    wave.set_vector(target, _fma(*values).astype(np.float32))
+
+
 def _halves(wave, operand):
     """A packed source as [half, lane]. A constant is in the low half."""
     return wave.bits(operand).astype(np.uint64).view(np.float32).reshape(LANES, 2).T
@@ -197,6 +224,10 @@ HANDLERS = {
     "v_div_scale_f32": lambda wave, instruction, target, flag, x, *_: compute(
         _same, wave, instruction, target, x
     ),
+    **dict.fromkeys(("v_add_co_u32", "v_addc_co_u32"), functools.partial(with_carry, 1)),
+    **dict.fromkeys(("v_sub_co_u32", "v_subb_co_u32"), functools.partial(with_carry, -1)),
+    "v_pk_max_u16": packed_maximum,
+    "v_fma_mix_f32": mixed_fma,
     "v_cmp_class_f32": in_class,
     "v_cndmask_b32": select,
     "v_mad_u64_u32": multiply_add_wide,
