@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        (pytest.fail if os.environ.get("FP8DISPATCH_REQUIRE_GPU") else pytest.skip)("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
