@@ -32,7 +32,15 @@ def sample():
         yield next(x for variant in turns for x in model.tiled_kernels(variant) if x.tile == tile)
     for sums, types in zip(SUMS, [TYPES[0]] * 3 + [TYPES[1]], strict=True):
         yield model.tiled_kernels(Variant(*types, sums))[-1]
-    for width, types, sums in zip(model.STREAM_WIDTHS, TYPES, ["promoted", "blocks"] * 2, strict=True):
+    for sums, types, axis in (
+        ("promoted", TYPES[0], "m"),
+        ("blocks", TYPES[0], "m"),
+        ("groups", TYPES[1], "k"),
+    ):
+        yield model.tiled_kernels(Variant(*types, sums, axis))[-1]
+    for width, types, sums in zip(
+        model.STREAM_WIDTHS, TYPES[1:], ["promoted", "blocks", "blocks"], strict=True
+    ):
         yield kernel_for(Tile("stream", 64, width), Variant(*types, sums))
 
 
@@ -47,7 +55,7 @@ def test_kernel_compiles_to_what_it_means(kernel, tmp_path):
     assert "UTMALDG" in code
     assert " 0 bytes spill stores" in report
     assert "(C75" not in report  # ptxas's notes that it serialised wgmmas or ignored setmaxnreg
-    if kernel.groups == 2:  # with fewer, the math warps would wait for ever for their registers
+    if kernel.warpgroups == 2:  # with fewer, the math warps would wait for ever for their registers
         assert "Used 168 registers" in report
 
 
@@ -59,7 +67,7 @@ def test_every_tile_fits_shared_memory():
 
 
 def test_argument_is_packed_as_the_compiler_lays_it_out(tmp_path):
-    program = kernel_for(Tile("stream", 64, 8), Variant(*TYPES[0], "promoted")).program
+    program = kernel_for(Tile("stream", 64, 16), Variant(*TYPES[0], "promoted")).program
     fields = arguments.fields(program)
     for name, text in program.sources.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

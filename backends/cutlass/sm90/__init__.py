@@ -10,7 +10,7 @@ from fp8dispatch.formats import OCP, WIDE
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ALIGNED
 from fp8dispatch.request import GemmRequest, Launch
-from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.kernel import MOST_GROUPS, TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import candidates
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
@@ -20,7 +20,7 @@ LARGEST = 2**31 - 1024  # coordinates and scale strides are 32-bit, and a tile m
 
 def needs(request: GemmRequest) -> Needs:
     # In the main loop both sides' scales are read from memory.
-    return Needs(OCP, alignment=ALIGNED, number_scales=not request.k_block, outputs=WIDE + OCP)
+    return Needs(OCP, ALIGNED, number_scales=not request.k_block, outputs=WIDE + OCP, group_axes=("m", "k"))
 
 
 def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
@@ -29,6 +29,8 @@ def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     strides = [4 * stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
     if max(request.m, request.n, request.k, *strides) > LARGEST:
         raise UnsupportedError(f"M, N, K and the scales' strides in bytes must be at most {LARGEST}")
+    if request.groups and request.groups.count > MOST_GROUPS:
+        raise UnsupportedError(f"it takes at most {MOST_GROUPS} groups")
     for kernel, schedule, time_us in candidates(request, device):
         yield Offer(
             kernel, time_us, HOST_US, functools.partial(_build, request, kernel, schedule, device), schedule

@@ -17,13 +17,16 @@
 using Mma = cute::SM90::GMMA::MMA_ATOM<>;
 
 constexpr bool kTiled = TILED;
-constexpr int kGroups = GROUPS;  // warpgroups that multiply
+enum GroupAxis { kNoGroups, kGroupsAlongM, kGroupsAlongK };
+constexpr GroupAxis kGroupAxis = GroupAxis(GROUP_AXIS);
+
+constexpr int kWarpgroups = WARPGROUPS;  // that multiply
 constexpr int kSlabs = SLABS;    // slabs of 64 rows that each of them owns
-constexpr int kTileP = 64 * kSlabs * kGroups;
+constexpr int kTileP = 64 * kSlabs * kWarpgroups;
 constexpr int kTileQ = TILE_Q;
 constexpr int kTileK = 128;  // one stage, one scale block, and the interval of promotion
 constexpr int kMaxStages = MAX_STAGES;
-constexpr int kMathWarps = 4 * kGroups;
+constexpr int kMathWarps = 4 * kWarpgroups;
 
 // Sets of registers for short sums. 0 is fast accumulation; with 2, promotion overlaps the next wgmmas.
 constexpr int kPartials = PARTIALS;
@@ -41,6 +44,9 @@ struct alignas(64) TensorMap {
 struct Params {
   long long out_p_stride, out_q_stride;
   unsigned long long p_cache_hint, q_cache_hint;
+  // From one group to the next: the scales' in bytes, the others' in elements.
+  long long p_scale_group_stride, q_scale_group_stride, bias_group_stride, out_group_stride;
+  int groups;
   int p_size, q_size, k_blocks;
   // Row r of P has its scale for block k at (r >> p_shift) * p_stride + k * p_k_stride bytes from p_scale.
   int p_shift, p_stride, p_k_stride, q_shift, q_stride, q_k_stride;
@@ -60,6 +66,7 @@ struct Params {
   const void* bias;  // or null
   float p_number, q_number, out_number;
   void* out;
+  const int* offsets;
   TensorMap p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map;
 };
 
@@ -81,15 +88,15 @@ struct Grid {
   DEVICE float value(int row) const { return data ? *at(row) : number; }
 };
 
-DEVICE Grid p_grid(const Params& x) {
-  return {reinterpret_cast<const char*>(x.p_scale), x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride};
+DEVICE Grid p_grid(const Params& x, int group = 0) {
+  return {reinterpret_cast<const char*>(x.p_scale) + group * x.p_scale_group_stride, x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride};
 }
-DEVICE Grid q_grid(const Params& x) {
-  return {reinterpret_cast<const char*>(x.q_scale), x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride};
+DEVICE Grid q_grid(const Params& x, int group = 0) {
+  return {reinterpret_cast<const char*>(x.q_scale) + group * x.q_scale_group_stride, x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride};
 }
 
-DEVICE unsigned bias_bits(const Params& x, int index, int size) {
-  return x.bias ? load_bits(x.bias, min(index, size - 1), x.bias_format) : 0;
+DEVICE unsigned bias_bits(const Params& x, int index, int size, int group = 0) {
+  return x.bias ? load_bits(x.bias, group * x.bias_group_stride + min(index, size - 1), x.bias_format) : 0;
 }
 DEVICE float out_scale_value(const Params& x) { return bytes_of(kOut) > 1 ? 1.f : x.out_scale ? *x.out_scale : x.out_number; }
 

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     processors: int
     bandwidth: float
     by_lanes: bool = False  # TMA cannot write the result
+    groups: int = 1  # problems of this size, which is then that of an average group
 
 
 class Loop(NamedTuple):
@@ -44,9 +45,7 @@ class Fit(NamedTuple):
     received: float  # for each 32 KB that reach an SM
     from_afar: float  # ... and for its share of those that no other SM has just read
     memory_efficiency: float
-    others_exposed: (
-        float  # the share of the activation's and the result's bytes that compete with the weight's
-    )
+    others_exposed: float  # the share of the other bytes that compete with the weight's
     idle_gain: float  # under the power limit, the share of idle SMs' time that the busy ones get back
     sharpness: float  # of the smooth maxima
 
@@ -55,7 +54,7 @@ LOOPS = {
     "fast": Loop(0.254, 0.0242, 0.0706),
     "promoted": Loop(0.237, 0.0565, 0.0765),
     "blocks": Loop(0.288, 0.013, 0.0997),
-    "groups": Loop(0.467, 0.0135, 0.0603),
+    "groups": Loop(0.45, 0.0135, 0.0603),
 }
 STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
 TILED = Fit(1.6, 0.179, 0.207, 1.16, 0.0946, 0.0591, 0.173, 0.875, 0, 0.336, 6.36)
@@ -73,7 +72,7 @@ def usable_processors(processors: int, cluster: int) -> int:
 
 
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
-    m, n, k, out_bytes, processors, bandwidth, by_lanes = problem
+    m, n, k, out_bytes, processors, bandwidth, by_lanes, groups = problem
     tile, sums, blocks = kernel.tile, kernel.variant.sums, ceil_div(ceil_div(k, TILE_K), schedule.splits)
     cluster = schedule.splits * schedule.cluster_p * schedule.cluster_q
     if kernel.tiled:
@@ -85,15 +84,15 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
         fit, loop = STREAM, STREAM_LOOPS[sums]
         down, across = ceil_div(m, tile.q), schedule.tiles
         launched, a_shared_by, b_shared_by = down * across * cluster, 1, 1
-    waves = ceil_div(launched, usable_processors(processors, cluster))
-    busy = down * across * schedule.splits / waves
+    waves = ceil_div(launched * groups, usable_processors(processors, cluster))
+    busy = groups * down * across * schedule.splits / waves
     a_size, b_size = m / down / 256, n / across / 256  # of an average stage, in 32 KB
     area = tile.p * tile.q / 128**2
 
     def smooth_max(*limits: float) -> float:
         return sum(limit**fit.sharpness for limit in limits) ** (1 / fit.sharpness)
 
-    multiplying = loop.per_product * area + loop.per_sum * 2 * area / kernel.groups + loop.fixed
+    multiplying = loop.per_product * area + loop.per_sum * 2 * area / kernel.warpgroups + loop.fixed
     load = busy / processors
     waiting = fit.from_afar * (a_size / across / a_shared_by + b_size / down / b_shared_by)
     per_block = (
@@ -104,7 +103,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
         (fit.epilogue + fit.narrow_boxes * (kernel.box_bytes < 128)) * out_bytes / 2
         + BY_LANES_US * (by_lanes and kernel.tiled)
     ) * area
-    traffic = n * k + fit.others_exposed * (m * k + m * n * out_bytes)
+    traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
     body = smooth_max(waves * (blocks * per_block + epilogue), traffic / (fit.memory_efficiency * bandwidth))
     start = fit.fixed + fit.scales * bool(kernel.granule)
     return start + fit.cluster * math.log2(cluster) + body

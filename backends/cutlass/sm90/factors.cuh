@@ -23,7 +23,7 @@ struct Factors {
     wait(empty, phase ^ 1);
 #pragma unroll 1
     for (int row = thread; !kBlockScaled && row < kTileP; row += kFetchers) {
-      if (params.p_scale) copy_async(rows + row, p_grid(params).at(next.p + row));
+      if (params.p_scale) copy_async(rows + row, p_grid(params, next.group).at(next.p + row));
       else rows[row] = params.p_number;
     }
     float divisor = out_scale_value(params), scale[kRounds];
@@ -31,8 +31,8 @@ struct Factors {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       int column = next.q + kFetchers * i + thread;
-      scale[i] = kBlockScaled ? 1.f : q_grid(params).value(column);
-      bias[i] = bias_bits(params, column, params.q_size);
+      scale[i] = kBlockScaled ? 1.f : q_grid(params, next.group).value(column);
+      bias[i] = bias_bits(params, column, params.q_size, next.group);
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -49,7 +49,8 @@ struct Factors {
   // flight before it let them be written.
   DEVICE void store(const Params& params, const Slab& sums, Box (&boxes)[kBoxes], int warp, int slab, int& phase) {
     if (slab == 0) wait(full, phase), phase ^= 1;
-    const Tile here = tile;
+    Tile here = tile;
+    if (kGroupAxis != kGroupsAlongM) here.row_begin = 0, here.row_end = params.p_size;  // known, so not read
     const int row = warp_row(warp, slab);
     const bool columns_alike = bytes_of(kOut) > 1 && !params.bias && (kBlockScaled || params.q_stride == 0);
     const float upper = kBlockScaled ? 1.f : rows[row + lane_index() / 4];
@@ -67,7 +68,7 @@ struct Factors {
         return rounded(fmaf(scaled, kBlockScaled ? 1.f : (&scale.x)[column], (&bias.x)[column]));
       });
     };
-    store_slab(params, with_results, boxes, here.p + row, here.q, params.p_size);
+    store_slab(params, with_results, boxes, here, here.p + row);
     if (slab == kSlabs - 1 && lane_index() == 0) empty.arrive();  // the lanes have met in store_slab
   }
 };

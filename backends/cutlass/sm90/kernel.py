@@ -9,7 +9,7 @@ import torch
 
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ceil_div, round_up
-from fp8dispatch.request import GemmRequest
+from fp8dispatch.request import GemmRequest, GroupAxis
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES, FORMAT_NAMES, ROOT
 from fp8dispatch_backends.sources import Program
 
@@ -17,6 +17,7 @@ ARCH = "sm_90a"
 TILE_K = 128
 SCALE_BATCH = 4
 MOST_STAGES = 12
+MOST_GROUPS = 512  # their table is in shared memory
 SHARED_BYTES = 227 * 1024
 COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe has the rest in a header that takes long to parse
 
@@ -38,14 +39,18 @@ class Variant(NamedTuple):
     accumulate: bool
     # "blocks" have one scale for 128 columns of the weight, and "groups" may have one for each.
     sums: Literal["fast", "promoted", "blocks", "groups"]
+    group_axis: GroupAxis | None = None
 
     @staticmethod
     def of(request: GemmRequest) -> "Variant":
         types = request.a.data.dtype, request.b.data.dtype, request.out.dtype
         in_16_bits = request.accumulate and request.out.dtype != torch.float32
+        axis = request.groups.axis if request.groups else None
         if request.k_block:
-            return Variant(*types, in_16_bits, "blocks" if request.b.block[0] in (128, WHOLE) else "groups")
-        return Variant(*types, in_16_bits, "fast" if request.fast_accum else "promoted")
+            return Variant(
+                *types, in_16_bits, "blocks" if request.b.block[0] in (128, WHOLE) else "groups", axis
+            )
+        return Variant(*types, in_16_bits, "fast" if request.fast_accum else "promoted", axis)
 
 
 class Memory(NamedTuple):
@@ -64,15 +69,16 @@ class Kernel:
     variant: Variant
 
     def __str__(self) -> str:
+        grouped = f", grouped along {self.variant.group_axis}" if self.variant.group_axis else ""
         formats = "{} by {} to {}".format(*(FORMAT_NAMES[dtype] for dtype in self.variant[:3]))
-        return f"{self.tile.family} {self.tile.p}x{self.tile.q}, {formats}, {self.variant.sums}"
+        return f"{self.tile.family} {self.tile.p}x{self.tile.q}, {formats}, {self.variant.sums}{grouped}"
 
     @functools.cached_property
     def tiled(self) -> bool:
         return self.tile.family == "tiled"
 
     @functools.cached_property
-    def groups(self) -> int:
+    def warpgroups(self) -> int:
         """The warpgroups that multiply."""
         return min(self.tile.p // 64, 2)
 
@@ -81,7 +87,7 @@ class Kernel:
         """Two warpgroups on wide tiles hide each other's promotion; the others must hide their own."""
         if self.variant.sums == "fast":
             return 0
-        return 1 if self.groups == 2 and self.tile.q >= 96 + 32 * (self.tile.p == 128) else 2
+        return 1 if self.warpgroups == 2 and self.tile.q >= 96 + 32 * (self.tile.p == 128) else 2
 
     @functools.cached_property
     def granule(self) -> int:
@@ -92,7 +98,7 @@ class Kernel:
 
     @functools.cached_property
     def sum_registers(self) -> int:
-        slabs, width = self.tile.p // 64 // self.groups, self.tile.q
+        slabs, width = self.tile.p // 64 // self.warpgroups, self.tile.q
         return (slabs + self.partials) * width // 2 + (width // 4 if self.granule == 1 else 0)
 
     @functools.cached_property
@@ -102,7 +108,7 @@ class Kernel:
 
     @functools.cached_property
     def threads(self) -> int:
-        return 128 * self.groups + (128 if self.tiled else 64)
+        return 128 * self.warpgroups + (128 if self.tiled else 64)
 
     @functools.cached_property
     def stage_bytes(self) -> int:
@@ -121,10 +127,10 @@ class Kernel:
         p, q = self.tile.p, self.tile.q
         if not self.tiled:
             return Memory(MOST_STAGES, 0, round_up(4 * q + 64 + self._ring_bytes(MOST_STAGES), 1024))
-        factors, box_each = 8 * q + 4 * p + 64, 4 * self.groups * 16 * self.box_bytes
+        factors, box_each = 8 * q + 4 * p + 64, 4 * self.warpgroups * 16 * self.box_bytes
         whole_tile = p * q * self.staged_dtype.itemsize // box_each
         for stages in range(MOST_STAGES, 2, -1):
-            fixed = factors + self._ring_bytes(stages)
+            fixed = factors + (8 * MOST_GROUPS if self.variant.group_axis else 0) + self._ring_bytes(stages)
             boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
             # Past four stages, a tile that leaves in one round is worth more than another stage.
             if boxes == whole_tile or (boxes > 0 and stages <= 4):
@@ -151,8 +157,10 @@ class Kernel:
         defines: dict[str, object] = {
             "MMA_ATOM": f"MMA_64x{tile.q}x32_F32{formats}_SS_TN",
             "TILED": self.tiled,
-            "GROUPS": self.groups,
-            "SLABS": tile.p // 64 // self.groups,
+            "GROUP_AXIS": (None, "m", "k").index(self.variant.group_axis),
+            "MOST_GROUPS": MOST_GROUPS,
+            "WARPGROUPS": self.warpgroups,
+            "SLABS": tile.p // 64 // self.warpgroups,
             "TILE_Q": tile.q,
             "PARTIALS": self.partials,
             "GRANULE": self.granule,
@@ -165,7 +173,7 @@ class Kernel:
             "STAGES_OFFSET": stages_offset,
             "THREADS": self.threads,
             "MIN_BLOCKS": self.most_resident,
-            "MATH_REGISTERS": 232 if self.groups == 2 else 0,
+            "MATH_REGISTERS": 0 if self.warpgroups == 1 else 224 if self.variant.group_axis else 232,
         }
         if tile.q not in COMMON_WIDTHS:
             defines["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1

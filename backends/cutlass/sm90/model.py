@@ -1,26 +1,30 @@
 """The kernels and schedules that are worth an estimate for a request."""
 
 import functools
+import math
+import statistics
 from collections.abc import Iterator
 
 import torch
 
 from fp8dispatch.device import Device
 from fp8dispatch.layout import ALIGNED, ceil_div
-from fp8dispatch.request import GemmRequest
+from fp8dispatch.request import GemmRequest, Groups
 from fp8dispatch_backends.cutlass.sm90.cost import Problem, time_us, usable_processors
 from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel, Tile, Variant, kernel_for
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
 # One weight never needs more than these twelve binaries, whatever M is.
-STREAM_WIDTHS = (8, 16, 32, 64)
-COMMON_TILES = ((64, 64), (64, 96), (128, 96), (128, 128), (128, 160))
+STREAM_WIDTHS = (16, 32, 64)
+COMMON_TILES = ((64, 64), (64, 96), (128, 64), (128, 96), (128, 128), (128, 160))
 TILES = (*COMMON_TILES, (64, 128), (128, 192), (256, 128))
 # A scale for each column takes registers, and so does dividing by an output's scale.
-CROWDED_TILES = (*COMMON_TILES, (128, 64), (256, 96))
+CROWDED_TILES = (*COMMON_TILES, (256, 96))
+GROUPED_WIDTHS = (96, 128)
 
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each block
+MANY_ROWS = 1536
 SMALL_WEIGHT, MEDIUM_WEIGHT = 8e6, 20e6  # bytes
 
 
@@ -37,6 +41,9 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
         device.bandwidth,
         not writes_by_tma(request),
     )
+    if request.groups is not None:
+        yield from _grouped(problem, variant, request.groups)
+        return
     for kernel, schedule in (*_streamed(problem, variant), *_tiled(problem, variant)):
         yield kernel, schedule, time_us(problem, kernel, schedule)
 
@@ -44,12 +51,16 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
 def writes_by_tma(request: GemmRequest) -> bool:
     out = request.out.tidy()
     adds_in_16_bits = request.accumulate and out.dtype != torch.float32
-    return out.rows_aligned(ALIGNED) and request.n * out.dtype.itemsize % ALIGNED == 0 and not adds_in_16_bits
+    ends = math.gcd(request.n, request.groups.out_stride if request.groups else 0) * out.dtype.itemsize
+    return out.rows_aligned(ALIGNED) and ends % ALIGNED == 0 and not adds_in_16_bits
 
 
 def scales_by_tma(request: GemmRequest) -> bool:
-    scale = request.a.scale
-    return request.a.block == (1, TILE_K) and scale is not None and scale.rows_aligned(ALIGNED)
+    """TMA starts at multiples of 16 bytes, which a group along K need not."""
+    scale, along_k = request.a.scale, request.groups is not None and request.groups.axis == "k"
+    return (
+        request.a.block == (1, TILE_K) and scale is not None and scale.rows_aligned(ALIGNED) and not along_k
+    )
 
 
 @functools.cache
@@ -60,14 +71,32 @@ def tiled_kernels(variant: Variant) -> list[Kernel]:
 
 def _tiled(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
     for kernel in tiled_kernels(variant):
-        if 2 * problem.m <= (kernel.tile.p if kernel.groups > 1 else STREAM_WIDTHS[-2]):
+        if 2 * problem.m <= (kernel.tile.p if kernel.warpgroups > 1 else STREAM_WIDTHS[-2]):
             continue
         down, across = ceil_div(problem.m, kernel.tile.p), ceil_div(problem.n, kernel.tile.q)
         # A pair that lacks its second tile idles an SM, and many pairs of low tiles hold each other up.
-        pairs_rows = down in (2, 4) if kernel.groups == 1 else down % 2 == 0 or down > 8
+        pairs_rows = down in (2, 4) if kernel.warpgroups == 1 else down % 2 == 0 or down > 8
+        # With many rows the weight is in L2 for most of its readers, and sharing the activation saves more.
+        pairs_rows &= problem.m <= MANY_ROWS or kernel.tile.p < kernel.tile.q
         for cluster_p, cluster_q in ((1, 1), (1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1)):
             if across >= cluster_q:
                 yield kernel, Schedule(kernel.memory.stages, cluster_p=cluster_p, cluster_q=cluster_q)
+
+
+def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tuple[Kernel, Schedule, float]]:
+    """The sizes of the groups are on the device, so a time is the mean of an even case and an uneven one."""
+    for kernel in tiled_kernels(variant):
+        if kernel.tile.q not in GROUPED_WIDTHS:
+            continue
+        if groups.axis == "k":
+            cases = [problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]
+        else:
+            used = min(groups.count, problem.m)
+            rows = ceil_div(problem.m, used)
+            cases = [problem._replace(m=ceil_div(rows * halves, 2), groups=used) for halves in (2, 2, 1, 3)]
+        for cluster_q in (1, 2) if problem.m >= kernel.tile.p and problem.n > kernel.tile.q else (1,):
+            schedule = Schedule(kernel.memory.stages, cluster_q=cluster_q)
+            yield kernel, schedule, statistics.fmean(time_us(case, kernel, schedule) for case in cases)
 
 
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:

@@ -28,6 +28,13 @@ struct Cursor {
   }
 };
 
+template <int kBuffers>
+DEVICE bool is_full(const Ring<kBuffers>& ring, Cursor cursor) {
+  bool full = ring.full[cursor.index].test_wait(cursor.phase);
+  keep_order();
+  return full;
+}
+
 // TMA takes several times longer over a row past the edge than over a real one, so the box that would
 // cross the edge has a descriptor of its own, cut to fit. What stays in the buffer past the edge only
 // reaches results that are not stored.
@@ -49,12 +56,15 @@ struct Source {
 
   DEVICE int bytes_at(int row) const { return max(0, min(tile_rows, boxes.size - row)) * kTileK; }
 
-  DEVICE void load(const TensorMap* map, uint64_t* barrier, unsigned char (*tile)[kTileK], int row, int k) const {
+  template <class... Group>  // the third coordinate, if there is one
+  DEVICE void load(const TensorMap* map, uint64_t* barrier, unsigned char (*tile)[kTileK], int row, int k,
+                   Group... group) const {
     if (kTiled && !map) return;
     if (kTiled && receivers)
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, receivers, cache_hint, tile[first_row], k * kTileK, row + first_row);
+      cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, receivers, cache_hint, tile[first_row], k * kTileK,
+                                          row + first_row, group...);
     else
-      cute::SM90_TMA_LOAD_2D::copy(map, barrier, cache_hint, tile, k * kTileK, row);
+      cute::SM90_TMA_LOAD::copy(map, barrier, cache_hint, tile, k * kTileK, row, group...);
   }
 };
 
@@ -72,7 +82,7 @@ struct Loader {
   Cursor cursor;
 
   // Blocks [k_begin, k_end) of the tile at (p, q).
-  DEVICE void load_tile(int p, int q, int k_begin, int k_end) {
+  DEVICE void load_tile(int p, int q, int k_begin, int k_end, int q_group = 0) {
     const TensorMap *p_map = p_source.boxes.at(p + p_source.first_row), *q_map = q_source.boxes.at(q + q_source.first_row);
     const int bytes = p_source.bytes_at(p) + q_source.bytes_at(q);
 #pragma unroll 1
@@ -81,7 +91,8 @@ struct Loader {
       ring.full[cursor.index].arrive_and_expect_tx(bytes);
       auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
       // The weight goes first, as it has further to come.
-      if (kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
+      if (kGroupAxis == kGroupsAlongM) q_source.load(q_map, full, stages[cursor.index].q, q, k, q_group);
+      else if (kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
       p_source.load(p_map, full, stages[cursor.index].p, p, k);
       if (!kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
     }

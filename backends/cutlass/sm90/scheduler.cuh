@@ -1,30 +1,95 @@
-// The order in which the persistent clusters take their tiles.
+// The order in which the persistent clusters take their tiles. A grouped GEMM differs from a dense one
+// only here: `Groups` in request.py says what it means.
 #pragma once
 
 #include "sm90/config.cuh"
 
+constexpr int kMostGroups = kGroupAxis == kNoGroups ? 0 : MOST_GROUPS;
+
 struct Tile {
-  int p, q;
+  int p, q, group;
+  int row_begin, row_end;  // the rows of the result that it may write
+  int k_begin, k_end;      // in blocks
 };
 
-// Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
-// Every other band is crossed backwards, starting on the part of the weight that the last one left there.
+// The offsets, made safe, in shared memory. Entry g + 1 is where group g ends.
+struct GroupTable {
+  int ends[kMostGroups + 1];
+  int tile_rows[kMostGroups + 1];  // along M: likewise, in rows of tiles
+
+  // By one warp, as a running maximum and a running sum.
+  DEVICE void fill(const Params& params) {
+    const int lane = lane_index(), size = kGroupAxis == kGroupsAlongM ? params.p_size : params.k_blocks * kTileK;
+    int end = 0, tiles = 0;
+    if (lane == 0) ends[0] = tile_rows[0] = 0;
+#pragma unroll 4
+    for (int group = lane; group < params.groups; group += 32) ends[group + 1] = params.offsets[group];
+    for (int first = 0; first < params.groups; first += 32) {
+      const int group = first + lane;
+      int own = max(end, group < params.groups ? min(ends[group + 1], size) : 0);
+      for (int step = 1; step < 32; step *= 2) own = max(own, __shfl_up_sync(~0u, own, step));
+      int start = __shfl_up_sync(~0u, own, 1);
+      int sum = (own - (lane ? start : end) + kTileP - 1) / kTileP;
+      for (int step = 1; step < 32; step *= 2) {
+        int earlier = __shfl_up_sync(~0u, sum, step);
+        sum += lane >= step ? earlier : 0;
+      }
+      if (group < params.groups) ends[group + 1] = own, tile_rows[group + 1] = tiles + sum;
+      end = __shfl_sync(~0u, own, 31), tiles += __shfl_sync(~0u, sum, 31);
+    }
+  }
+
+  DEVICE int group_of(int tile_row, int groups) const {
+    int group = 0;
+#pragma unroll 1
+    for (int step = kMostGroups / 2; step > 0; step /= 2)
+      if (group + step < groups && tile_rows[group + step] <= tile_row) group += step;
+    return group;
+  }
+};
+
 struct Scheduler {
   const Params& params;
+  const GroupTable& table;
   int index = cute::cluster_id_in_grid().x;
 
-  DEVICE bool has_tile() const { return index < params.clusters_p * params.clusters_q; }
+  DEVICE bool has_tile() const {
+    int rows = kGroupAxis == kGroupsAlongM ? table.tile_rows[params.groups] : params.clusters_p;
+    return index < rows * params.clusters_q * (kGroupAxis == kGroupsAlongK ? params.groups : 1);
+  }
   DEVICE void advance() { index += cute::cluster_grid_dims().x; }
 
-  // This block's place in its cluster.
+  // This block's place in its cluster. Groups along M have clusters one block high.
   DEVICE int rank_p() const { return cute::block_rank_in_cluster() % params.cluster_p; }
   DEVICE int rank_q() const { return cute::block_rank_in_cluster() / params.cluster_p; }
 
   DEVICE Tile tile() const {
-    unsigned per_band = params.band * params.clusters_q, band = index / per_band, within = index % per_band;
-    unsigned top = band * params.band, height = min(params.band, params.clusters_p - top);
+    if constexpr (kGroupAxis == kGroupsAlongM) {
+      int group = table.group_of(index / params.clusters_q, params.groups), before = table.tile_rows[group];
+      Tile tile = in_bands(index - before * params.clusters_q, table.tile_rows[group + 1] - before);
+      tile.group = group, tile.row_begin = table.ends[group] + tile.p, tile.row_end = table.ends[group + 1];
+      // A tile that would cross the edge of P moves up instead.
+      tile.p = min(tile.row_begin, params.p_size - params.p_box_rows * params.cluster_q);
+      return tile;
+    } else if constexpr (kGroupAxis == kGroupsAlongK) {
+      int per_group = params.clusters_p * params.clusters_q, group = index / per_group;
+      Tile tile = in_bands(index % per_group, params.clusters_p);
+      tile.group = group, tile.k_begin = table.ends[group] / kTileK, tile.k_end = table.ends[group + 1] / kTileK;
+      return tile;
+    } else {
+      return in_bands(index, params.clusters_p);
+    }
+  }
+
+ private:
+  // Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
+  // Every other band is crossed backwards, starting on the part of the weight that the last one left there.
+  DEVICE Tile in_bands(unsigned place, unsigned rows) const {
+    unsigned per_band = params.band * params.clusters_q, band = place / per_band, within = place % per_band;
+    unsigned top = band * params.band, height = min(params.band, rows - top);
     int row = top + within % height, column = within / height;
     if (band % 2) column = params.clusters_q - 1 - column;
-    return {(row * params.cluster_p + rank_p()) * kTileP, (column * params.cluster_q + rank_q()) * kTileQ};
+    int p = (row * params.cluster_p + rank_p()) * kTileP, q = (column * params.cluster_q + rank_q()) * kTileQ;
+    return {p, q, 0, p, params.p_size, 0, params.k_blocks};
   }
 };

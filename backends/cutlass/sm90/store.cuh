@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/mma.cuh"
+#include "sm90/scheduler.cuh"
 
 constexpr int kStagedBytes = bytes_of(kStaged);
 // A box is 16 rows of kBoxBytes, swizzled by that width. A buffer holds kBoxes of them, and a
@@ -11,6 +12,11 @@ constexpr int kBoxBytes = BOX_BYTES;
 constexpr int kBoxes = BOXES, kBuffers = BUFFERS;
 constexpr int kBoxColumns = kBoxBytes / kStagedBytes;
 constexpr int kBoxesPerSlab = kTileQ / kBoxColumns;
+
+DEVICE long long out_index(const Params& params, int group, int p, int q) {
+  return (kGroupAxis == kGroupsAlongK ? group * params.out_group_stride : 0) + p * params.out_p_stride +
+         q * params.out_q_stride;
+}
 
 struct alignas(8 * kBoxBytes) Box {
   unsigned char bytes[16 * kBoxBytes];
@@ -39,21 +45,22 @@ struct alignas(8 * kBoxBytes) Box {
     }
   }
 
-  DEVICE void write_by_tma(const Params& params, int p, int q) {
-    if (kOut == kFp32 && params.accumulate) cute::SM90_TMA_REDUCE_ADD_2D::copy(&params.out_map, bytes, q, p);
-    else cute::SM90_TMA_STORE_2D::copy(&params.out_map, bytes, q, p);
+  template <class... Place>
+  DEVICE void write_by_tma(const Params& params, Place... place) {
+    if (kOut == kFp32 && params.accumulate) cute::SM90_TMA_REDUCE_ADD::copy(&params.out_map, bytes, place...);
+    else cute::SM90_TMA_STORE::copy(&params.out_map, bytes, place...);
   }
 
   // For an `out` that TMA cannot address or add to. Neighbouring lanes write neighbouring columns.
-  DEVICE void write_by_lanes(const Params& params, int p, int q, int p_end) {
+  DEVICE void write_by_lanes(const Params& params, const Tile& tile, int p, int q) {
     constexpr int kWidth = kBoxColumns < 32 ? kBoxColumns : 32, kRowStep = 32 / kWidth;
     constexpr int kAhead = 4;  // what is accumulated into is read this far ahead of the writes
     const long long step = kRowStep * params.out_p_stride;
-    const int rows = min(16, p_end - p), columns = min(kBoxColumns, params.q_size - q);
+    const int rows = min(16, tile.row_end - p), columns = min(kBoxColumns, params.q_size - q);
 #pragma unroll 1
     for (int column = unsigned(lane_index()) % kWidth; column < columns; column += kWidth) {
-      int row = unsigned(lane_index()) / kWidth;
-      long long index = (p + row) * params.out_p_stride + (q + column) * params.out_q_stride;
+      int row = max(tile.row_begin - p, 0) + unsigned(lane_index()) / kWidth;
+      long long index = out_index(params, tile.group, p + row, q + column);
 #pragma unroll 1
       for (; row < rows; row += kAhead * kRowStep, index += kAhead * step) {
         float old[kAhead] = {};
@@ -83,10 +90,12 @@ DEVICE void wait_for_buffers() {
   __syncwarp();
 }
 
-// The warp's 16 rows of one slab, which start at (p, q), in as many rounds as a buffer needs.
+// The warp's 16 rows of one slab, from row `p`, in as many rounds as a buffer needs.
 // `with_results(use)` calls `use` with a function from the index of a sum to its result.
 template <class Results>
-DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[kBoxes], int p, int q, int p_end) {
+DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[kBoxes], const Tile& tile, int p) {
+  // TMA stops at the edge of the result, but not at that of a group.
+  const bool whole = kGroupAxis != kGroupsAlongM || (p >= tile.row_begin && p + 16 <= tile.row_end);
 #pragma unroll
   for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
     const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
@@ -103,14 +112,29 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
     keep_order();
     cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
     __syncwarp();
-    if (!params.out_by_tma) {
+    if (!params.out_by_tma || !whole) {
 #pragma unroll 1
-      for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, p, q + (first + box) * kBoxColumns, p_end);
+      for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, tile, p, tile.q + (first + box) * kBoxColumns);
     } else if (lane_index() == 0) {
 #pragma unroll
-      for (int box = 0; box < count; ++box)
-        if (p < p_end && q + (first + box) * kBoxColumns < params.q_size) boxes[box].write_by_tma(params, p, q + (first + box) * kBoxColumns);
-      cute::tma_store_arrive();
+      for (int box = 0; box < count; ++box) {
+        int q = tile.q + (first + box) * kBoxColumns;
+        if (p >= tile.row_end || q >= params.q_size) continue;
+        if (kGroupAxis == kGroupsAlongK) boxes[box].write_by_tma(params, q, p, tile.group);
+        else boxes[box].write_by_tma(params, q, p);
+      }
     }
+    if (lane_index() == 0) cute::tma_store_arrive();  // even if empty, since waiting counts these
   }
+}
+
+// By one warp: zeros for what no group writes, in rows first, first + step, ... up to `end`.
+DEVICE void store_zeros(const Params& params, int group, int first, int step, int end, int q, int q_end) {
+  const int width = params.out_by_tma ? 16 / bytes_of(kOut) : 1;
+  for (int row = first; row < end && !params.accumulate; row += step)
+    for (int column = q + lane_index() * width; column < q_end; column += 32 * width) {
+      char* target = static_cast<char*>(params.out) + out_index(params, group, row, column) * bytes_of(kOut);
+      if (params.out_by_tma) *reinterpret_cast<uint4*>(target) = {};
+      else store_rounded_if<kOut>(true, target, 0.f);
+    }
 }

@@ -2,10 +2,11 @@
 
 import ctypes
 from ctypes import c_uint32, c_uint64, c_void_p
+from typing import NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from fp8dispatch.layout import Layout, round_up
+from fp8dispatch.layout import ALIGNED, Layout, round_up
 from fp8dispatch_backends.cutlass.driver import DriverError, bind_context, checked, entry_point
 
 _Type, _Swizzle = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
@@ -29,7 +30,16 @@ _PROMOTIONS = {
 _PROBES = (0x7F0000000000, 0x12345678FF0)
 
 
-def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bool = False) -> bytes:
+class Stack(NamedTuple):
+    """A third axis, of matrices."""
+
+    size: int
+    stride: int  # in elements
+
+
+def descriptor(
+    matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bool = False, stack: Stack | None = None
+) -> bytes:
     """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
 
     L2 fetches 128 bytes at a time for it, or 256 if it is `wide`.
@@ -40,26 +50,29 @@ def descriptor(matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bo
     if box_rows == 0:
         return b""
     bind_context(gpu)
-    first, second = (_encode(matrix, box_rows, box_bytes, address, wide) for address in _PROBES)
+    first, second = (_encode(matrix, box_rows, box_bytes, address, wide, stack) for address in _PROBES)
     addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))
     if addresses != _PROBES or first[8:] != second[8:]:
         raise DriverError("this CUDA driver lays out tensor maps in an unknown way")
     return first[8:]
 
 
-def _encode(matrix: Layout, box_rows: int, box_bytes: int, address: int, wide: bool) -> bytes:
+def _encode(
+    matrix: Layout, box_rows: int, box_bytes: int, address: int, wide: bool, stack: Stack | None
+) -> bytes:
     size, (rows, columns) = matrix.dtype.itemsize, matrix.shape
+    count, stride = stack or (1, 0)
     memory = ctypes.create_string_buffer(256)
     aligned = round_up(ctypes.addressof(memory), 128)
     status = entry_point("cuTensorMapEncodeTiled")(
         c_void_p(aligned),
         int(_TYPES[size]),
-        2,
+        3 if stack else 2,
         c_void_p(address),
-        (c_uint64 * 2)(columns, rows),
-        (c_uint64 * 1)(matrix.strides[0] * size),
-        (c_uint32 * 2)(box_bytes // size, box_rows),
-        (c_uint32 * 2)(1, 1),
+        (c_uint64 * 3)(columns, rows, count),
+        (c_uint64 * 2)(matrix.strides[0] * size, stride * size if count > 1 else ALIGNED),
+        (c_uint32 * 3)(box_bytes // size, box_rows, 1),
+        (c_uint32 * 3)(1, 1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(_SWIZZLES[box_bytes]),
         int(_PROMOTIONS[wide]),

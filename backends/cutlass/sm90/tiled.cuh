@@ -8,10 +8,11 @@
 
 // If not 0, the last warpgroup gives its registers to the math warpgroups, which then have this many.
 constexpr int kMathRegisters = MATH_REGISTERS;
-constexpr int kOtherRegisters = 40;
+constexpr int kOtherRegisters = 3 * 168 - 2 * (kMathRegisters ? kMathRegisters : 168);
 
 struct Shared {
   Factors factors;
+  GroupTable table;
   Ring<kMaxStages> ring;
   cutlass::arch::ClusterBarrier loading;
   ScaleRing scale_ring;
@@ -26,7 +27,7 @@ DEVICE int gatherers(const Params& params) {
 }
 
 DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
-  Scheduler scheduler{params};
+  Scheduler scheduler{params, shared.table};
   // Blocks in one row of the cluster share P, and those in one column share Q.
   Source p = p_source(params), q = q_source(params);
   if (params.cluster_q > 1) {
@@ -43,15 +44,15 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
   shared.loading.arrive();
   Loader loader{shared.ring, stages, params.stages, p, q};
   for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
-    loader.load_tile(tile.p, tile.q, 0, params.k_blocks);
+    loader.load_tile(tile.p, tile.q, tile.k_begin, tile.k_end, tile.group);
   let_next_kernel_start();  // any earlier, and its prefetches would compete with these loads
   if (p.receivers | q.receivers) loader.drain();
 }
 
 DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   const unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
-  Scheduler scheduler{params};
-  if (warp == kMathWarps + 3 && cute::elect_one_sync()) {
+  Scheduler scheduler{params, shared.table};
+  if (kGroupAxis == kNoGroups && warp == kMathWarps + 3 && cute::elect_one_sync()) {
     Tile tile = scheduler.tile();
     prefetch_descriptor(p_scale_map(params, tile.p));
     if (params.out_by_tma) prefetch_descriptor(&params.out_map);
@@ -61,12 +62,14 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   __syncwarp();
   wait_for_previous_kernel();
   ScaleLoader scale_loader{params, shared.scale_ring, thread, unsigned(gatherers(params))};
-  for (int phase = 0; scheduler.has_tile(); scheduler.advance(), phase ^= 1) {
+  for (int phase = 0; scheduler.has_tile(); scheduler.advance()) {
     Tile tile = scheduler.tile();
+    if (kGroupAxis == kGroupsAlongK && tile.k_begin == tile.k_end) continue;
     if (kBlockScaled && thread < scale_loader.threads)
-      scale_loader.load_tile(p_grid(params), q_grid(params), tile.p, tile.q, 0, params.k_blocks);
+      scale_loader.load_tile(p_grid(params, tile.group), q_grid(params, tile.group), tile.p, tile.q, tile.k_begin, tile.k_end);
     __syncwarp();
     shared.factors.fetch(params, tile, thread, phase);
+    phase ^= 1;
   }
 }
 
@@ -79,10 +82,24 @@ DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, i
     shared.factors.store(params, sums[slab], buffers[slab % kBuffers], warp, slab, phase);
   };
   wait_for_previous_kernel();
-  for (Scheduler scheduler{params}; scheduler.has_tile();) {
-    multiplier.multiply_tile(sums, params.k_blocks, retire);
+  for (Scheduler scheduler{params, shared.table}; scheduler.has_tile();) {
+    int blocks = params.k_blocks;
+    if constexpr (kGroupAxis == kGroupsAlongK) {
+      Tile tile = scheduler.tile();
+      blocks = tile.k_end - tile.k_begin;
+      if (blocks == 0) {
+        store_zeros(params, tile.group, tile.p + warp, kMathWarps, min(tile.p + kTileP, params.p_size), tile.q, min(tile.q + kTileQ, params.q_size));
+        scheduler.advance();
+        continue;
+      }
+    }
+    multiplier.multiply_tile(sums, blocks, retire);
     scheduler.advance();
-    if (!scheduler.has_tile() || params.k_blocks < kBatch) multiplier.retire_pending(retire);
+    if (kGroupAxis == kGroupsAlongK || !scheduler.has_tile()) multiplier.retire_pending(retire);
+  }
+  if constexpr (kGroupAxis == kGroupsAlongM) {
+    int first = shared.table.ends[params.groups] + blockIdx.x * kMathWarps + warp;
+    store_zeros(params, 0, first, gridDim.x * kMathWarps, params.p_size, 0, params.q_size);
   }
   wait_for_buffers<0>();
 }
@@ -104,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
     shared.factors.init();
     cutlass::arch::fence_barrier_init();
   }
+  if (kGroupAxis != kNoGroups && warp == 2) wait_for_previous_kernel(), shared.table.fill(params);
   __syncthreads();
   // No block may multicast into another, or arrive on its barriers, before those exist.
   if (cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
