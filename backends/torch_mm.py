@@ -16,6 +16,7 @@ from fp8dispatch.formats import FNUZ_TWIN, WIDE
 from fp8dispatch.grid import WHOLE, grid_shape
 from fp8dispatch.layout import ALIGNED, Layout, round_up
 from fp8dispatch.request import GemmRequest, Launch, Operand
+from fp8dispatch_backends import torch_grouped
 
 PER_TENSOR = GridNeeds((WHOLE, WHOLE))
 PER_ROW = GridNeeds((1, WHOLE))
@@ -61,6 +62,8 @@ class Torch(Backend):
         )
         if a_e5m2 and b_e5m2:
             raise UnsupportedError("torch does not multiply e5m2 by e5m2")
+        if request.groups:
+            return torch_grouped.needs(request, device)
         outputs: tuple[torch.dtype, ...] = WIDE
         if request.k_block:
             grids = _block_grids(request, device, a_e5m2 or b_e5m2)
@@ -91,6 +94,8 @@ class Torch(Backend):
         pitches = {side.data.strides[0] for side in (request.a, request.b) if side.data.shape[0] > 1}
         if max(pitches) > LARGEST_PITCH:
             raise UnsupportedError(f"rows can be at most {LARGEST_PITCH} elements apart")
+        if request.groups:
+            return [torch_grouped.offer(request, device)]
         rowwise = request.a.block == PER_ROW.block
         if rowwise and device.arch == "sm89" and pitches != {request.k}:
             raise UnsupportedError("torch's rowwise kernel takes packed operands only on sm89")

@@ -1,6 +1,9 @@
 """The last step of a GEMM in plain torch, for results that no kernel finished."""
 
+from typing import Any
+
 import torch
+from torch.nn.functional import pad
 
 from fp8dispatch.formats import FP8, to_fp8
 from fp8dispatch.groups import BIAS, OUT, group_of_each, stack_of
@@ -38,9 +41,15 @@ def finish_request(
     offsets: torch.Tensor | None = None,
 ) -> None:
     """`finish` the whole of a request, given its launch's arguments and a product of [matrices, M, N]."""
-    if request.bias is not None and bias is not None:
-        bias = stack_of(request, BIAS).view(request.bias, bias)
-        if offsets is not None:
-            rows = bias[:, 0].float().expand(len(offsets), -1)
-            bias = torch.nn.functional.pad(rows, (0, 0, 0, 1))[group_of_each(offsets, request.m)]
-    finish(product, bias, stack_of(request, OUT).view(request.out, out), out_scale, request.accumulate)
+    result = stack_of(request, OUT).view(request.out, out)
+    finish(product, bias_of_rows(request, bias, offsets), result, out_scale, request.accumulate)
+
+
+def bias_of_rows(request: GemmRequest, bias: Any, offsets: torch.Tensor | None = None) -> torch.Tensor | None:
+    """The bias in a shape that can be added to the result. Rows past the last group have none."""
+    if request.bias is None:
+        return None
+    rows = stack_of(request, BIAS).view(request.bias, bias)[:, 0]
+    if offsets is None:
+        return rows
+    return pad(rows.float().expand(len(offsets), -1), (0, 0, 0, 1))[group_of_each(offsets, request.m)]

@@ -12,6 +12,8 @@ from fp8dispatch.device import Device, described, probe
 from fp8dispatch.formats import names
 from fp8dispatch.gemm import OperandLike, ScaleLike, unpair
 from fp8dispatch.grid import SCALINGS, grid_shape
+from fp8dispatch.grouped.arguments import check_grouped
+from fp8dispatch.grouped.plan import lower_grouped
 from fp8dispatch.layout import ALIGNED, PLAIN_TENSORS, Argument, Spec, describe
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
@@ -90,8 +92,10 @@ class Explanation:
 
     def __repr__(self) -> str:
         gemm = self.lowered.gemm
+        groups = f" in {gemm.groups.count} groups" if gemm.groups else ""
         title = (
-            f"(M, N, K) = {gemm.m, gemm.n, gemm.k}, {names(gemm.a.data.dtype)} by {names(gemm.b.data.dtype)} "
+            f"(M, N, K) = {gemm.m, gemm.n, gemm.k}{groups}, "
+            f"{names(gemm.a.data.dtype)} by {names(gemm.b.data.dtype)} "
             f"to {names(gemm.out.dtype)}, {self.scaling}, on {self.device}"
         )
         first = [f"First it {' and '.join(self.preparation)}."] if self.preparation else []
@@ -103,6 +107,7 @@ def explain(
     b: OperandLike,
     scale_a: ScaleLike = None,
     scale_b: ScaleLike = None,
+    offsets: torch.Tensor | None = None,
     *,
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -116,6 +121,8 @@ def explain(
 ) -> Explanation:
     """Say what `fp8_gemm` would do with these arguments, without compiling or launching anything.
 
+    With `offsets` it answers for `fp8_grouped_gemm`.
+
     `target` names an architecture, such as "sm90" or "gfx942". The answer is then for a typical device
     of it with all its packages installed, and the tensors may be anywhere, the meta device included.
     A `torch.device` as the target stands for that device of this machine.
@@ -123,12 +130,14 @@ def explain(
     a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
     tensors = map(locate, (a, b, scale_a, scale_b, bias, out, out_scale))
     call = Call._make((*tensors, out_dtype, accumulate, scaling, fast_accum, backend, paired))
-    checked = check_call(call)
+    grouped = None if offsets is None else check_grouped(call, locate(offsets), "m")
+    checked = grouped.checked if grouped else check_call(call)
     if isinstance(call.out, Spec):
         overlap_guard(call, call.out)
     target = checked.a.device if target is None else target
     device = probe(target) if isinstance(target, torch.device) else described(target)
-    lowered, forced = lower(call, checked, device), settings.forced_backend(backend)
+    lowered = lower_grouped(grouped, device) if grouped else lower(call, checked, device)
+    forced = settings.forced_backend(backend)
     registry.check_name(forced)
     return Explanation(device, lowered, tuple(registry.rank(lowered.gemm, device)), forced)
 

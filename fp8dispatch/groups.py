@@ -3,9 +3,9 @@
 Nothing here reads the offsets on the host, and every shape follows from other shapes alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,16 @@ def stack_of(request: GemmRequest, argument: int) -> Stack:
     return Stack(groups.count, stride) if stride or always_stacked else Stack()
 
 
+def with_stacks(request: GemmRequest, stacks: Mapping[int, Stack]) -> GemmRequest:
+    """The request, with the groups of these arguments lying as given."""
+    if request.groups is None:
+        return request
+    strides: dict[str, Any] = {
+        STRIDES[index]: stacks[index].stride for index in stacks.keys() & STRIDES.keys()
+    }
+    return replace(request, groups=replace(request.groups, **strides))
+
+
 def group_ends(offsets: Tensor, size: int) -> Tensor:
     """Where each group really ends, whatever the offsets hold."""
     return offsets.cummax(0).values.clamp(0, size)
@@ -73,7 +83,7 @@ def padded_order(offsets: Tensor, size: int, multiple: int) -> tuple[Tensor, Ten
     Returns the index that each place comes from, which is `size` for padding, and the new offsets.
     """
     count = offsets.shape[0]
-    length = torch.sym_min(size, (size + count * (multiple - 1)) // multiple) * multiple
+    length = min(size, (size + count * (multiple - 1)) // multiple) * multiple
     # Each has a 0 in front and a last group after it, which is empty and takes the places left over.
     bounds = torch.nn.functional.pad(group_ends(offsets, size), (1, 1))
     sizes = bounds[1:-1] - bounds[:-2]

@@ -9,7 +9,7 @@ from fp8dispatch.arguments import Call
 from fp8dispatch.layout import Spec
 
 
-def overlap_guard(call: Call, out: Spec) -> Callable[..., None]:
+def overlap_guard(call: Call, out: Spec, offsets: Spec | None = None) -> Callable[..., None]:
     """Check `out` against itself now, and return the check of each call's addresses."""
     if 0 in out.shape:
         return lambda *arguments: None
@@ -20,9 +20,10 @@ def overlap_guard(call: Call, out: Spec) -> Callable[..., None]:
                 f"out overlaps itself: its shape is {list(out.shape)} and its strides {out.strides}"
             )
         reach += stride * (size - 1)
+    given = [(Call._fields.index(name), name, spec) for name, spec in call.tensors().items()]
     inputs = [
-        (Call._fields.index(name), name, spec, _span(spec, _axes(spec)))
-        for name, spec in call.tensors().items()
+        (index, name, spec, _span(spec, _axes(spec)))
+        for index, name, spec in given + ([(-1, "offsets", offsets)] if offsets else [])
         if name != "out" and spec.device == out.device and 0 not in spec.shape
     ]
     out_index = Call._fields.index("out")

@@ -1,6 +1,7 @@
 """Copying, padding and converting, to bring a GEMM request into the form that a kernel needs."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,14 +15,27 @@ from fp8dispatch.epilogue import finish_request
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FNUZ_TWIN, FP8, names, to_fnuz_twin
 from fp8dispatch.grid import WHOLE, grid_shape, spread
-from fp8dispatch.groups import BIAS, OUT, OUT_SCALE, SCALE_A, STRIDES, A, B, Stack, stack_of
+from fp8dispatch.groups import (
+    BIAS,
+    OFFSETS,
+    OUT,
+    OUT_SCALE,
+    SCALE_A,
+    A,
+    B,
+    Stack,
+    group_of_each,
+    stack_of,
+    with_stacks,
+)
 from fp8dispatch.layout import ALIGNED, Layout, round_up
 from fp8dispatch.request import GemmRequest, Launch, Operand
 
 ONE_SCALE = Layout(torch.float32, (1, 1), (0, 0))
 SMALL_KERNEL_US = 2.0
+WORTH_A_LAUNCH = 2**21  # bytes; the copy kernels take one matrix, so smaller groups are left to torch
 
-Converter = Callable[[Any], Any]
+Converter = Callable[..., Any]
 Rewrite = Callable[[Any, Any], Any]
 Builder = Callable[[RepackRequest], Launch]
 
@@ -34,6 +48,7 @@ class Step:
     note: str
     traffic: int  # bytes read and written
     build: Callable[[torch.device, Builder], Converter]
+    reads_offsets: bool = False  # the converter gets them after its argument
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +78,14 @@ class Staging:
         """A launch of the caller's request, from one of the kernel's."""
         if not self.steps and not self.buffered:
             return launch
-        converters = [(step.argument, step.build(device, build_repack)) for step in self.steps]
+        converters = [(step, step.build(device, build_repack)) for step in self.steps]
         new_buffer = stack_of(self.inner, OUT).allocator(self.inner.out, device)
 
         def staged(*given: Any) -> None:
             arguments = list(given)
-            for index, convert in converters:
-                arguments[index] = convert(arguments[index])
+            for step, convert in converters:
+                offsets = given[OFFSETS:] if step.reads_offsets else ()
+                arguments[step.argument] = convert(arguments[step.argument], *offsets)
             if self.finished_here:
                 arguments[BIAS] = arguments[OUT_SCALE] = None
             if self.buffered:
@@ -102,7 +118,7 @@ class _Stager:
     def __init__(self, request: GemmRequest, needs: Needs) -> None:
         self.request, self.needs = request, needs
         self.steps: list[Step] = []
-        self.stacks = [stack_of(request, argument) for argument in range(OUT_SCALE + 1)]
+        self.stacks = {argument: stack_of(request, argument) for argument in range(OUT_SCALE + 1)}
 
     def staging(self) -> Staging:
         request, needs = self.request, self.needs
@@ -123,7 +139,8 @@ class _Stager:
         if finished_here:
             if torch.float32 not in needs.outputs:
                 raise UnsupportedError("it cannot form this result in fp32 and round it once")
-            inner = GemmRequest(a, b, Layout.packed(torch.float32, m, n), fast_accum=request.fast_accum)
+            sums = Layout.packed(torch.float32, m, n)
+            inner = GemmRequest(a, b, sums, fast_accum=request.fast_accum, groups=request.groups)
             buffered, self.stacks[BIAS] = True, Stack()
         else:
             if bias is not None and bias_dtype is not None:
@@ -133,10 +150,7 @@ class _Stager:
             inner = replace(request, a=a, b=b, out=dense if buffered else out, bias=bias, out_scale=out_scale)
         if buffered:
             self.stacks[OUT] = self.stacks[OUT].packed(inner.out)
-        if request.groups:
-            strides: dict[str, Any] = {name: self.stacks[index].stride for index, name in STRIDES.items()}
-            inner = replace(inner, groups=replace(request.groups, **strides))
-        return Staging(request, inner, tuple(self.steps), buffered, finished_here)
+        return Staging(request, with_stacks(inner, self.stacks), tuple(self.steps), buffered, finished_here)
 
     def _operand(self, side: Operand, index: int, shape: tuple[int, int], grid: GridNeeds | None) -> Operand:
         data = self._data(side.data, index, shape)
@@ -150,6 +164,8 @@ class _Stager:
         if index == A and groups and groups.axis == "m" and (grid or side).block[0] > 1:
             # A group starts at any row, so its tiles would cut across blocks of rows.
             grid = replace(grid or GridNeeds(side.block), block=(1, (grid or side).block[1]))
+        if index == A and groups and groups.axis == "m" and grid and grid.block[0] != WHOLE:
+            scale, side = self._scale_of_rows(scale, side)
         padded = shape != side.data.shape and grid_shape(shape, side.block) != (scale or ONE_SCALE).shape
         grid = grid or (GridNeeds(side.block) if padded else None)
         if grid is None or scale is None:
@@ -200,6 +216,21 @@ class _Stager:
         self._rewrite(argument, f"widens {name}", _widened, scale, widened)
         return widened
 
+    def _scale_of_rows(self, scale: Layout | None, side: Operand) -> tuple[Layout | None, Operand]:
+        """Give each row its group's scale, for a kernel that takes `scale_a` by the row."""
+        stack, m = self.stacks[SCALE_A], self.request.m
+        if stack.count == 1:
+            return scale, side
+
+        def convert(value: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+            scales = stack.view(ONE_SCALE, value)[:, 0]
+            return scales[group_of_each(offsets, m).clamp_(max=stack.count - 1)]
+
+        note = "spreads scale_a over the rows"
+        self.steps.append(Step(SCALE_A, note, 0, lambda device, build_repack: convert, reads_offsets=True))
+        self.stacks[SCALE_A] = Stack()
+        return _dense_grid((m, 1), (1, WHOLE)), replace(side, block=(1, WHOLE))
+
     def _bias(self, bias: Layout, wanted: Layout) -> Layout:
         usable = (bias.dtype, bias.shape, bias.strides[1]) == (wanted.dtype, wanted.shape, 1)
         if usable and not (self.needs.dense_output and bias.alignment < ALIGNED):
@@ -234,8 +265,11 @@ def _repacker(
     assert tall_target is not None
     if tall_source is not None and (stack.count == 1 or source.shape[0] == target.shape[0]):
         launch = build_repack(RepackRequest(tall_source, tall_target))
+    elif source.nbytes >= WORTH_A_LAUNCH:
+        each = replace(source, alignment=math.gcd(source.alignment, stack.stride))
+        launch = functools.partial(_repack_each, build_repack(RepackRequest(each, target)), stack, source)
     else:
-        launch = functools.partial(_repack_each, stack, source)
+        launch = functools.partial(_repack_in_torch, stack, source)
 
     def repack(data: torch.Tensor) -> torch.Tensor:
         result = new_target()
@@ -245,8 +279,14 @@ def _repacker(
     return repack
 
 
-def _repack_each(stack: Stack, layout: Layout, data: torch.Tensor, target: torch.Tensor) -> None:
-    """For groups that are not the rows of one matrix, which is all that the copy kernels take."""
+def _repack_each(
+    launch: Launch, stack: Stack, layout: Layout, data: torch.Tensor, target: torch.Tensor
+) -> None:
+    for matrices in zip(stack.view(layout, data), target, strict=True):
+        launch(*matrices)
+
+
+def _repack_in_torch(stack: Stack, layout: Layout, data: torch.Tensor, target: torch.Tensor) -> None:
     source = stack.view(layout, data)
     if target.shape != source.shape:
         target.zero_()

@@ -1,5 +1,6 @@
 """``FP8DISPATCH_CHECK``: compares each result with the reference backend's."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 
 from fp8dispatch import registry
 from fp8dispatch.device import Device
+from fp8dispatch.epilogue import bias_of_rows
 from fp8dispatch.errors import MismatchError
 from fp8dispatch.formats import FP8
+from fp8dispatch.groups import BIAS, OUT, A, B, stack_of, with_stacks
 from fp8dispatch.layout import Layout, ceil_div
 from fp8dispatch.request import GemmRequest, Launch, Operand
 
@@ -24,40 +27,46 @@ def verified(launch: Launch, route: registry.Route, request: GemmRequest, device
     reference = registry.reference_backend()
     if 0 in (request.m, request.n, request.k):
         return launch
-    sums = replace(request, out=Layout.packed(torch.float32, request.m, request.n), out_scale=None)
-    sizes = GemmRequest(_dense(request.a), _dense(request.b), sums.out)
-    (_, run_sums), (_, run_sizes) = (registry.build(job, device, reference) for job in (sums, sizes))
+    results, products = stack_of(request, OUT), Layout.packed(torch.float32, request.m, request.n)
+    sums = with_stacks(replace(request, out=products, out_scale=None), {OUT: results.packed(products)})
+    (_, run_sums), (_, run_sizes) = (registry.build(job, device, reference) for job in (sums, _sizes(sums)))
     share = LOSS_PER_128 * (ceil_div(request.k, 128) if request.fast_accum and not request.k_block else 1)
     share = share if device.is_gpu else LOSS_IN_FP32
 
-    def checking(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
+    def checking(*arguments: Any) -> None:
+        bias, out, out_scale, *offsets = arguments[BIAS:]
         if out.is_cuda and torch.cuda.is_current_stream_capturing():
-            return launch(a, b, scale_a, scale_b, bias, out, out_scale)
-        result = request.out.view(out)
+            return launch(*arguments)
+        result = results.view(request.out, out)
         expected, bound = (result.new_empty(result.shape, dtype=torch.float32) for _ in range(2))
         if request.accumulate:
             expected.copy_(result)
-        run_sums(a, b, scale_a, scale_b, bias, expected, None)
-        (a_size, a_scale), (b_size, b_scale) = (
-            _absolute(request.a, a, scale_a),
-            _absolute(request.b, b, scale_b),
-        )
-        run_sizes(a_size, b_size, a_scale, b_scale, None, bound, None)
+        run_sums(*arguments[:OUT], expected, None, *offsets)
+        run_sizes(*_absolute(request, arguments), None, bound, None, *offsets)
         bound *= min(share, 1.0)
-        if request.bias is not None:
-            bound += FP32_SLACK * request.bias.view(bias).float().abs()
-        launch(a, b, scale_a, scale_b, bias, out, out_scale)
+        if (added := bias_of_rows(request, bias, *offsets)) is not None:
+            bound += FP32_SLACK * added.float().abs()
+        launch(*arguments)
         wrong = _mismatches(result, expected, bound, out_scale)
         if wrong.any():
-            row, column = wrong.nonzero()[0].tolist()
+            place = tuple(wrong.nonzero()[0].tolist())
             raise MismatchError(
                 f"backend {route.backend!r} ({route.offer.kernel}) differs from {reference!r} in "
                 f"{int(wrong.sum())} of {wrong.numel()} elements of a {request.scaling} GEMM with "
-                f"(M, N, K) = {request.m, request.n, request.k} on {device}. At [{row}, {column}] it stored "
-                f"{result[row, column].item()}, where the result is {expected[row, column].item()}"
+                f"(M, N, K) = {request.m, request.n, request.k} on {device}. "
+                f"At {list(place if results.count > 1 else place[1:])} it stored {result[place].item()}, "
+                f"where the result is {expected[place].item()}"
             )
 
     return checking
+
+
+def _sizes(request: GemmRequest) -> GemmRequest:
+    """The product alone, of operands as `_absolute` makes them."""
+    a, b = _dense(request.a), _dense(request.b)
+    layouts = enumerate((a.data, b.data, a.scale, b.scale))
+    stacks = {index: stack_of(request, index).packed(layout) for index, layout in layouts if layout}
+    return with_stacks(GemmRequest(a, b, request.out, groups=request.groups), stacks)
 
 
 def _dense(side: Operand) -> Operand:
@@ -65,9 +74,17 @@ def _dense(side: Operand) -> Operand:
     return Operand(Layout.packed(side.data.dtype, *side.data.shape), scale, side.block)
 
 
-def _absolute(side: Operand, data: torch.Tensor, scale: Any) -> tuple[torch.Tensor, Any]:
-    magnitudes = (side.data.view(data).view(torch.uint8) & 0x7F).contiguous().view(side.data.dtype)
-    return magnitudes, abs(scale) if side.scale is None else side.scale.view(scale).float().abs().contiguous()
+def _absolute(request: GemmRequest, arguments: tuple[Any, ...]) -> Iterator[Any]:
+    """The magnitudes of both operands, and then of both scales."""
+    for index, layout in enumerate((request.a.data, request.b.data, request.a.scale, request.b.scale)):
+        if layout is None:
+            yield abs(arguments[index])
+            continue
+        values = stack_of(request, index).view(layout, arguments[index])
+        if index in (A, B):
+            yield (values.view(torch.uint8) & 0x7F).contiguous().view(layout.dtype)
+        else:
+            yield values.float().abs().contiguous()
 
 
 def _mismatches(

@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from fp8dispatch import plan, registry
+from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.settings import BACKEND, CHECK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -26,6 +27,11 @@ def default_settings(monkeypatch):
     monkeypatch.delenv(CHECK, raising=False)
 
 
+def forget_plans():
+    plan.cached_plan.cache_clear()
+    grouped_plan.cached_plan.cache_clear()
+
+
 @pytest.fixture
 def plant(monkeypatch):
     """A function that registers a backend under a name for the length of one test."""
@@ -33,9 +39,9 @@ def plant(monkeypatch):
     def register(name, backend):
         planted = {name: backend, **registry.backends()}
         monkeypatch.setattr(registry, "backends", lambda: planted)
-        plan.cached_plan.cache_clear()
+        forget_plans()
 
     monkeypatch.setattr(registry, "_warned", set())
     monkeypatch.setattr(registry, "_failed", {})
     yield register
-    plan.cached_plan.cache_clear()
+    forget_plans()

@@ -97,8 +97,12 @@ def every_option():
 
 @pytest.mark.parametrize("check", [every_hopper_tile, every_option])
 def test_in_the_interpreter(check):
+    run_interpreted(check)
+
+
+def run_interpreted(check):
     pytest.importorskip("triton")
-    code = f"from tests.test_triton_interpreter import {check.__name__} as check; check()"
+    code = f"from {check.__module__} import {check.__name__} as check; check()"
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     root = Path(__file__).parents[1]
     done = subprocess.run(

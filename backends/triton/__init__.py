@@ -13,7 +13,7 @@ from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FNUZ_TWIN, FP8, WIDE
 from fp8dispatch.layout import ALIGNED
 from fp8dispatch.request import GemmRequest, Launch
-from fp8dispatch_backends.triton import planning
+from fp8dispatch_backends.triton import grouped_planning, planning
 from fp8dispatch_backends.triton.variant import Variant, variant
 
 LARGEST_SIZE = 2**31 - 2**16  # indices are 32-bit, and run past the edge by a tile; offsets are 64-bit
@@ -58,14 +58,15 @@ class Triton(Backend):
             multiples=(1, 1, ALIGNED),
             number_scales=True,
             outputs=(torch.float16, torch.float32, *FP8) if self.interpreted else WIDE + FP8,
+            group_axes=("m", "k"),
         )
 
     def gemm(self, request: GemmRequest, device: Device) -> list[Offer]:
-        offers = []
-        for tile in planning.tiles(request, device):
+        offers, planner = [], grouped_planning if request.groups else planning
+        for tile in planner.tiles(request, device):
             kernel = variant(request, device, tile, self.interpreted)
-            for schedule in planning.schedules(request, device, tile):
-                device_us = planning.device_us(request, device, tile, schedule)
+            for schedule in planner.schedules(request, device, tile):
+                device_us = planner.device_us(request, device, tile, schedule)
                 device_us *= INTERPRETER_SLOWDOWN if self.interpreted else 1
                 build = functools.partial(_build, request, device, kernel, schedule)
                 offers.append(Offer(kernel, device_us, planning.host_us(tile, schedule), build, schedule))

@@ -7,12 +7,14 @@ from triton.compiler import ASTSource, CompiledKernel
 from fp8dispatch.device import Device
 from fp8dispatch.layout import ALIGNED
 from fp8dispatch_backends.triton.epilogue import sum_splits
+from fp8dispatch_backends.triton.grouped_kernel import grouped_gemm
 from fp8dispatch_backends.triton.kernel import scaled_gemm
-from fp8dispatch_backends.triton.variant import Depth, Grid, Output, Result, Variant
+from fp8dispatch_backends.triton.variant import Depth, Grid, Output, Result, Steps, Variant
 
 _SCALE = "*fp32", "fp32", Grid._make(["i32"] * 3 + ["i64"] * 2)
 _RESULT = Result._make(["i32"] * 6 + ["i64"] * 2)
 _DEPTH = Depth._make(["i32"] * 2 + ["i64"] * 2)
+_STEPS = Steps._make(["i32"] + ["i64"] * 5)
 
 
 def compile_kernel(constants: Variant | Output, device: Device) -> CompiledKernel:
@@ -33,7 +35,10 @@ def compile_kernel(constants: Variant | Output, device: Device) -> CompiledKerne
             a, b = f"*{constants.a_type}", f"*{constants.b_type}"
             aligned += ["a", "b"]
         types = {"a": a, "b": b, "scale_a": _SCALE, "scale_b": _SCALE, "partials": "*fp32"}
-        types |= {**ending, "depth": _DEPTH, "V": "constexpr"}
+        types |= {**ending, "depth": _DEPTH}
+        if constants.groups:
+            kernel, types = grouped_gemm, types | {"offsets": "*i32", "steps": _STEPS}
+        types["V"] = "constexpr"
         options |= {"num_warps": tile.warps, "num_stages": tile.stages}
     else:
         kernel, types = sum_splits, {"partials": "*fp32", "splits": "i32", **ending, "OUT": "constexpr"}

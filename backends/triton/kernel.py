@@ -10,12 +10,12 @@ BAND_ROWS = tl.constexpr(2048)  # programs that run together cover a band this h
 
 
 @triton.jit
-def tile_origin(result: tl.tuple, V: tl.constexpr) -> tl.tuple:
-    """The first row and column of this program's tile. Tiles run down a band, then across it."""
+def tile_origin(index: tl.tensor, m: tl.tensor, n: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """The first row and column of a tile. Tiles run down a band, then across it."""
     BAND: tl.constexpr = BAND_ROWS // V.tile.m
-    per_band = BAND * tl.cdiv(result.n, V.tile.n)
-    top, place = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(result.m, V.tile.m) - top, BAND)
+    per_band = BAND * tl.cdiv(n, V.tile.n)
+    top, place = index // per_band * BAND, index % per_band
+    height = tl.minimum(tl.cdiv(m, V.tile.m) - top, BAND)
     return (top + place % height) * V.tile.m, place // height * V.tile.n
 
 
@@ -156,16 +156,34 @@ def scaled_gemm(
     V: tl.constexpr,
 ) -> None:
     """`a` is [M, K] and `b` is [N, K], with aligned rows. Strides are 64-bit, and so is every offset."""
+    top, left = tile_origin(tl.program_id(0), result.m, result.n, V)
+    start = tl.program_id(1) * depth.per_split
+    stop = start + tl.minimum(depth.per_split, depth.k - start)
+    if V.out.overlap:
+        gdc_wait()  # the previous kernel may still be writing any of the inputs
+    compute_tile(a, b, scale_a, scale_b, partials, targets, result, depth, (top, left, start, stop, 0), V)
+
+
+@triton.jit
+def compute_tile(
+    a: tl.tensor,
+    b: tl.tensor,
+    scale_a: tl.tuple,
+    scale_b: tl.tuple,
+    partials: tl.tensor,
+    targets: tl.tuple,
+    result: tl.tuple,
+    depth: tl.tuple,
+    place: tl.tuple,
+    V: tl.constexpr,
+) -> None:
+    """One tile over K from `start` to `stop`. The matrix of `b` begins at its row `b_top`."""
     ROWS: tl.constexpr = V.tile.m // 2 if V.tile.twin else V.tile.m
     COLUMNS: tl.constexpr = V.tile.n
     m, n, k = result.m, result.n, depth.k
-    top, left = tile_origin(result, V)
-    start = tl.program_id(1) * depth.per_split
-    stop = start + tl.minimum(depth.per_split, k - start)
+    top, left, start, stop, b_top = place
     sums = tl.zeros((COLUMNS, ROWS) if V.tile.swap else (ROWS, COLUMNS), tl.float32)
     twin_sums = sums
-    if V.out.overlap:
-        gdc_wait()  # the previous kernel may still be writing any of the inputs
     # The epilogue's vectors are loaded first, so that the main loop hides their latency.
     row_scales = None if V.a_scales else final_scales(scale_a, top, m, ROWS)
     twin_scales = None if V.a_scales or not V.tile.twin else final_scales(scale_a, top + ROWS, m, ROWS)
@@ -175,7 +193,7 @@ def scaled_gemm(
     # Stating the stages on the loop has the scales prefetched too, not only the operands.
     for position in tl.range(start, stop, V.depth, num_stages=V.tile.stages):
         x = load_operand(a, depth.a_pitch, top, m, position, k, ROWS, V)
-        w = load_operand(b, depth.b_pitch, left, n, position, k, COLUMNS, V)
+        w = load_operand(b, depth.b_pitch, b_top + left, b_top + n, position, k, COLUMNS, V)
         x_scales = load_scales(scale_a, top, m, position, V.a_scales) if V.a_scales else None
         w_scales = load_scales(scale_b, left, n, position, V.b_scales) if V.b_scales else None
         if V.tile.swap:

@@ -14,6 +14,8 @@ from fp8dispatch.private import current_stream
 from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch_backends.triton.compiler import compile_kernel
 from fp8dispatch_backends.triton.epilogue import SUM_WIDTH, sum_splits
+from fp8dispatch_backends.triton.grouped_kernel import grouped_gemm
+from fp8dispatch_backends.triton.grouped_planning import all_rows_of_b, steps
 from fp8dispatch_backends.triton.kernel import scaled_gemm
 from fp8dispatch_backends.triton.planning import Schedule
 from fp8dispatch_backends.triton.variant import Depth, Output, Variant, grid, result
@@ -47,7 +49,9 @@ def load_interpreted(
     constants: Variant | Output, device: Device, size: tuple[int, int]
 ) -> Callable[..., None]:
     """Run in Triton's interpreter, which takes a pointer's type from its tensor."""
-    kernel = scaled_gemm if isinstance(constants, Variant) else sum_splits
+    kernel = sum_splits
+    if isinstance(constants, Variant):
+        kernel = grouped_gemm if constants.groups else scaled_gemm
     unread = torch.empty(1)
 
     def typed(value: Any) -> Any:
@@ -63,14 +67,17 @@ def bind(request: GemmRequest, device: Device, variant: Variant, schedule: Sched
     depth = Depth(request.k, schedule.per_split, request.a.data.strides[0], request.b.data.strides[0])
     tma, splits = variant.tile.tma, schedule.splits
     describe_a = _describer(request.a.data, variant.tile.a_rows, variant.depth)
-    describe_b = _describer(request.b.data, variant.tile.n, variant.depth)
+    describe_b = _describer(all_rows_of_b(request), variant.tile.n, variant.depth)
+    last = (steps(request, variant.tile), variant) if request.groups else (variant,)
     if splits > 1:
         assert device.handle is not None
         add_up = load(variant.out, device, (request.m * ceil_div(request.n, SUM_WIDTH.value), 1))
         # A fresh workspace for each call belongs to its stream or its graph.
         new_partials = allocator((splits, request.m, ending.partial_pitch), torch.float32, device.handle)
 
-    def launch(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
+    def launch(
+        a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any, *offsets: Any
+    ) -> None:
         if tma:
             a, b = describe_a(a), describe_b(b)
         scale_a = (scale_a, 1.0, grid_a) if grid_a.stored else (None, float(scale_a), grid_a)
@@ -80,7 +87,7 @@ def bind(request: GemmRequest, device: Device, variant: Variant, schedule: Sched
         else:
             targets = bias, out, None, float(out_scale)
         partials = new_partials() if splits > 1 else None
-        gemm(a, b, scale_a, scale_b, partials, targets, ending, depth, variant)
+        gemm(a, b, scale_a, scale_b, partials, targets, ending, depth, *offsets, *last)
         if splits > 1:
             add_up(partials, splits, targets, ending, variant.out)
 

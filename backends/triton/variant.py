@@ -81,10 +81,12 @@ class Variant(Constants):
     promote: bool
     interpreted: bool
     out: Output
+    groups: str = ""  # the axis that offsets divide
 
     def __str__(self) -> str:
         sums = "scaled" if self.a_scales or self.b_scales else "promoted" if self.promote else "fast"
-        return f"{self.tile}, {sums} steps of {self.depth}"
+        groups = f", groups along {self.groups.upper()}" if self.groups else ""
+        return f"{self.tile}, {sums} steps of {self.depth}{groups}"
 
 
 class Grid(NamedTuple):
@@ -119,6 +121,17 @@ class Depth(NamedTuple):
     b_pitch: int
 
 
+class Steps(NamedTuple):
+    """The number of groups, and how far apart their arguments lie."""
+
+    groups: int
+    b: int  # in rows for TMA, else in elements
+    scale_a: int
+    scale_b: int
+    bias: int  # in bytes
+    out: int
+
+
 BIASES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -146,6 +159,7 @@ def variant(request: GemmRequest, device: Device, tile: Tile, interpreted: bool 
         promote=promotes(request),
         interpreted=interpreted,
         out=_output(request, overlap=device.arch == "sm90" and not interpreted),
+        groups=request.groups.axis if request.groups else "",
     )
 
 

@@ -1,21 +1,11 @@
 """`fp8_grouped_gemm`. A warm call is a look-up, an allocation and a launch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from fp8dispatch.arguments import PAIRED_A, PAIRED_B
-from fp8dispatch.errors import UnsupportedError
-from fp8dispatch.formats import WIDE
 from fp8dispatch.gemm import OperandLike, ScaleLike, unpair
-from fp8dispatch.grouped.ops import call_operator, check_tensors
-from fp8dispatch.grouped.plan import cached_plan
-from fp8dispatch.grouped.quantization import quantize_matrices, quantize_rows
-from fp8dispatch.layout import signature
-from fp8dispatch.private import intercepted, raw_environ
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
+from fp8dispatch.grouped.autograd import through_torch
+from fp8dispatch.grouped.ops import direct_plan
 
 
 def fp8_grouped_gemm(
@@ -55,33 +45,5 @@ def fp8_grouped_gemm(
         a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
     tensors = a, b, scale_a, scale_b, bias, out, out_scale, offsets
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
-    if not (is_compiling() or intercepted()):
-        try:
-            plan = cached_plan(
-                tuple(map(signature, tensors)),
-                options,
-                "m",
-                torch.is_grad_enabled(),
-                raw_environ.get(RAW_BACKEND),
-                raw_environ.get(RAW_CHECK),
-            )
-        except (TypeError, RuntimeError):
-            check_tensors(tensors, options)  # names an unhashable option or a sparse tensor
-            raise
-        if plan is not None:
-            return plan(*tensors)
-    return _through_torch(tensors, options)
-
-
-def _through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
-    checked = check_tensors(tensors, options).checked
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
-        raise UnsupportedError("fp8_grouped_gemm computes no gradient; call it under torch.no_grad()")
-    a, b, scale_a, scale_b, *rest = tensors
-    paired = options[-1]
-    if a.dtype in WIDE:
-        (a, scale_a), paired = quantize_rows(a, rest[-1], checked.block_a), paired | PAIRED_A
-    if b.dtype in WIDE:
-        data, scale = quantize_matrices(b.mT, checked.block_b, None)
-        b, scale_b, paired = data.mT, scale.mT, paired | PAIRED_B
-    return call_operator((a, b, scale_a, scale_b, *rest), (checked.out_dtype, *options[1:-1], paired))
+    plan = direct_plan(tensors, options, "m")
+    return through_torch(tensors, options) if plan is None else plan(*tensors)

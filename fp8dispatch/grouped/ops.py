@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from fp8dispatch import registry
 from fp8dispatch.arguments import Call
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
 from fp8dispatch.grouped.plan import cached_plan
 from fp8dispatch.groups import OFFSETS, OUT
-from fp8dispatch.layout import describe
+from fp8dispatch.layout import describe, signature
 from fp8dispatch.ops import define, storage_signature
-from fp8dispatch.private import raw_environ
+from fp8dispatch.plan import Plan
+from fp8dispatch.private import intercepted, raw_environ
 from fp8dispatch.request import GroupAxis
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
@@ -29,7 +31,32 @@ def check_tensors(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: Grou
     return check_grouped(Call._make((*dense, *options)), offsets, axis)
 
 
-def call_operator(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> torch.Tensor:
+def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> Plan | None:
+    """The plan, if the call may bypass torch's dispatcher."""
+    if is_compiling() or intercepted():
+        return None
+    try:
+        return cached_plan(
+            tuple(map(signature, tensors)),
+            options,
+            axis,
+            torch.is_grad_enabled(),
+            raw_environ.get(RAW_BACKEND),
+            raw_environ.get(RAW_CHECK),
+        )
+    except (TypeError, RuntimeError):
+        # An unhashable option or a sparse tensor fails before the checks can name it.
+        try:
+            check_tensors(tensors, options, axis)
+        except (TypeError, ValueError) as malformed:
+            raise malformed from None
+        raise
+
+
+def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> torch.Tensor:
+    """The product of FP8 operands, by the shortest way that is open."""
+    if (plan := direct_plan(tensors, options, axis)) is not None:
+        return plan(*tensors)
     arguments = [
         x if x is None or isinstance(x, torch.Tensor) else tensors[0].new_full((), x, dtype=torch.float32)
         for x in tensors

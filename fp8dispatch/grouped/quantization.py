@@ -5,12 +5,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fp8dispatch.arguments import tensor_argument
-from fp8dispatch.device import probe
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import SCALINGS, WHOLE, Block
 from fp8dispatch.groups import group_of_each
 from fp8dispatch.layout import ceil_div, describe
-from fp8dispatch.quantization import SMALLEST_SCALE, Quantized, quantize
+from fp8dispatch.quantization import Quantized, dequantize, quantize
 
 
 def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype | None = None) -> Quantized:
@@ -56,6 +55,13 @@ def quantize_rows(a: Tensor, offsets: Tensor, block: Block, dtype: torch.dtype |
     return quantize(a, "row", dtype=dtype, scale=_scale_of(maxima, dtype)[group, None])
 
 
+def dequantize_rows(a: Tensor, scale: Tensor, offsets: Tensor, per_group: bool) -> Tensor:
+    """`a` in fp32, from a grid over it or from one scale for each group."""
+    if per_group:
+        scale = pad(scale.flatten().float(), (0, 1))[group_of_each(offsets, a.shape[0])]
+    return dequantize(a, scale[:, None] if scale.dim() == 1 else scale, torch.float32)
+
+
 def _row_maxima(x: Tensor) -> Tensor:
     if x.shape[1] == 0:
         return x.new_zeros(x.shape[0], dtype=torch.float32)
@@ -63,6 +69,4 @@ def _row_maxima(x: Tensor) -> Tensor:
 
 
 def _scale_of(maxima: Tensor, dtype: torch.dtype | None) -> Tensor:
-    # In fp64, since torch and its compiler divide by a number through its rounded reciprocal.
-    largest = torch.finfo(dtype or probe(maxima.device).e4m3).max
-    return (maxima.double() / largest).float().clamp(min=SMALLEST_SCALE)
+    return quantize(maxima[:, None], "row", dtype=dtype).scale[:, 0]
