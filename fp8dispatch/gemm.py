@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
-from fp8dispatch.layout import signature
+from fp8dispatch.layout import PLAIN_TENSORS, signature
 from fp8dispatch.ops import gemm_through_torch
 from fp8dispatch.plan import cached_plan
 from fp8dispatch.private import intercepted, raw_environ
 from fp8dispatch.quantization import Quantized
+from fp8dispatch.recognition import lookalikes, recognise, remember
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
@@ -57,36 +58,33 @@ def fp8_gemm(
         UnsupportedError: The forced backend cannot serve it.
     """
     paired = 0
+    if type(b) is Quantized and scale_b is None:  # the usual forms, without a call
+        (b, scale_b), paired = b, PAIRED_B
+        if type(a) is Quantized and scale_a is None:
+            (a, scale_a), paired = a, PAIRED_A + PAIRED_B
     if isinstance(a, tuple) or isinstance(b, tuple):
-        a, b, scale_a, scale_b, paired = unpair(a, b, scale_a, scale_b)
+        a, b, scale_a, scale_b, also_paired = unpair(a, b, scale_a, scale_b)
+        paired += also_paired
+    arguments = a, b, scale_a, scale_b, bias, out, out_scale
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
-    if not (is_compiling() or intercepted()):
+    if is_compiling() or intercepted():
+        return gemm_through_torch(arguments, options)
+    state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    try:
+        kinds = type(scale_a), type(scale_b), type(bias), type(out), type(out_scale)
+        plain = type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS
+        seen = lookalikes(a.shape, b.shape, kinds, options, state) if plain else []
+        plan = recognise(seen, arguments)
+        if plan is None and (plan := cached_plan(tuple(map(signature, arguments)), options, *state)):
+            remember(seen, arguments, plan)
+    except (TypeError, RuntimeError):
+        # An unhashable option or a sparse tensor fails before the checks can name it.
         try:
-            plan = cached_plan(
-                (
-                    signature(a),
-                    signature(b),
-                    signature(scale_a),
-                    signature(scale_b),
-                    signature(bias),
-                    signature(out),
-                    signature(out_scale),
-                ),
-                options,
-                torch.is_grad_enabled(),
-                raw_environ.get(RAW_BACKEND),
-                raw_environ.get(RAW_CHECK),
-            )
-        except (TypeError, RuntimeError):
-            # An unhashable option or a sparse tensor fails before the checks can name it.
-            try:
-                check_arguments((a, b, scale_a, scale_b, bias, out, out_scale), options)
-            except (TypeError, ValueError) as malformed:
-                raise malformed from None
-            raise
-        if plan is not None:
-            return plan(a, b, scale_a, scale_b, bias, out, out_scale)
-    return gemm_through_torch((a, b, scale_a, scale_b, bias, out, out_scale), options)
+            check_arguments(arguments, options)
+        except (TypeError, ValueError) as malformed:
+            raise malformed from None
+        raise
+    return plan(*arguments) if plan else gemm_through_torch(arguments, options)
 
 
 def unpair(a: Any, b: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any, Any, int]:

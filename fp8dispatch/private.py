@@ -5,6 +5,7 @@ Each replaces a public call that would cost a warm `fp8_gemm` a microsecond or m
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -44,6 +45,14 @@ def in_forward_mode() -> bool:
 def in_func_transform() -> bool:
     """Whether `torch.func` is at work."""
     return torch._C._are_functorch_transforms_active()
+
+
+def tensor_guard(like: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
+    """A test of whether tensors have the types, dtypes, devices, shapes, strides and flags of these."""
+    sizes: Any = [list(x.shape) for x in like]
+    strides: Any = [list(x.stride()) for x in like]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*like, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def intercepted() -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fp8dispatch import plan, registry
+from fp8dispatch import recognition, registry
 from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.settings import BACKEND, CHECK
 
@@ -28,7 +28,7 @@ def default_settings(monkeypatch):
 
 
 def forget_plans():
-    plan.cached_plan.cache_clear()
+    recognition.forget_plans()
     grouped_plan.cached_plan.cache_clear()
 
 

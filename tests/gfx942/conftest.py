@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8dispatch import explanation, plan, quantization, registry
+from fp8dispatch import explanation, plan, quantization, recognition, registry
 from fp8dispatch.backend import Backend
 from fp8dispatch.device import described
 from tests import support
@@ -59,5 +59,5 @@ def gpu(stand_in, device, monkeypatch):
 
 
 def forget_plans():
-    plan.cached_plan.cache_clear()
+    recognition.forget_plans()
     quantization._plan.cache_clear()
