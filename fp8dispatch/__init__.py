@@ -1,5 +1,6 @@
 """Scaled FP8 matrix multiplication on the fastest backend that is right for the device."""
 
+from fp8dispatch import hf
 from fp8dispatch.errors import MismatchError, UnsupportedError
 from fp8dispatch.explanation import Explanation, explain
 from fp8dispatch.gemm import fp8_gemm
@@ -24,6 +25,7 @@ __all__ = [
     "explain",
     "fp8_gemm",
     "fp8_grouped_gemm",
+    "hf",
     "quantize",
     "quantize_groups",
     "to_fp8_inference",
