@@ -1,13 +1,13 @@
 """Checks a grouped call, by reading it as the dense call of one group and the strides between groups."""
 
-import math
 from types import NoneType
 from typing import NamedTuple
 
 import torch
 
-from fp8dispatch.arguments import Call, Checked, check_call, is_single, scale_shape, tensor_argument
+from fp8dispatch.arguments import PAIRED_A, Call, Checked, check_call, is_single, scale_shape, tensor_argument
 from fp8dispatch.formats import FP8, WIDE
+from fp8dispatch.grid import read_axis
 from fp8dispatch.layout import Argument, Spec
 from fp8dispatch.request import GroupAxis, Groups
 
@@ -29,6 +29,8 @@ class GroupedCall(NamedTuple):
 def check_grouped(call: Call, given_offsets: Argument, axis: GroupAxis) -> GroupedCall:
     """Raise ValueError or TypeError if the call is malformed."""
     a, b = tensor_argument("a", call.a, FP8 + WIDE), tensor_argument("b", call.b, FP8 + WIDE)
+    if given_offsets is NoneType:
+        raise TypeError("offsets must be a tensor; with no scales before it, pass it as offsets=...")
     offsets = tensor_argument("offsets", given_offsets, (torch.int32, torch.int64))
     if len(offsets.shape) != 1:
         raise ValueError(f"offsets must be [G], each group's end row, not {list(offsets.shape)}")
@@ -57,7 +59,7 @@ def check_grouped(call: Call, given_offsets: Argument, axis: GroupAxis) -> Group
         raise ValueError("b has no groups; it must have at least one")
     (first_b, b_stride), (bias, bias_stride) = _first(b), _bias(call.bias, count, b.shape[2])
     scale_b, scale_b_stride = _scale_b(call.scale_b, b)
-    scale_a, scale_a_stride = _scale_a(call.scale_a, a.shape[0], count, call.scale_b)
+    scale_a, scale_a_stride = _scale_a(call, a.shape[0], count)
     first = call._replace(b=first_b, scale_a=scale_a, scale_b=scale_b, bias=bias)
     groups = Groups(count, "m", b_stride, scale_a_stride, scale_b_stride, bias_stride)
     return GroupedCall(call, first, check_call(first), offsets, groups)
@@ -82,7 +84,8 @@ def _scale_b(scale: Argument, b: Spec) -> tuple[Argument, int]:
         return scale, 0
     count, _, n = b.shape
     shape = scale_shape("scale_b", scale)
-    if shape[0] != count or len(shape) > 3 or (len(shape) == 2 and shape[1] not in (1, n)):
+    shared = len(shape) == 3 and is_single(shape[:1])
+    if not (shared or shape[0] == count) or len(shape) > 3 or (len(shape) == 2 and shape[1] not in (1, n)):
         raise ValueError(
             f"scale_b is {list(shape)}, which does not fit b of {list(b.shape)}. It must be [G] = [{count}], "
             f"[G, N] = {[count, n]}, or [G, blocks along K, blocks along N], as quantize_groups makes it"
@@ -90,18 +93,21 @@ def _scale_b(scale: Argument, b: Spec) -> tuple[Argument, int]:
     return _first(scale)
 
 
-def _scale_a(scale: Argument, m: int, count: int, scale_b: Argument) -> tuple[Argument, int]:
-    """One scale for each group is [G, 1, 1], or [G] where that cannot be one for each row."""
-    if not isinstance(scale, Spec) or is_single(scale.shape):
+def _scale_a(call: Call, m: int, count: int) -> tuple[Argument, int]:
+    """One scale for each group is [G, 1, 1], or [G] or [G, 1] where those cannot be a grid over the rows."""
+    scale, scale_b = call.scale_a, call.scale_b
+    if not isinstance(scale, Spec) or is_single(scale.shape) or not is_single(scale.shape[1:]):
         return scale, 0
-    shape = tuple(scale.shape)
-    if len(shape) == 1 and shape[0] == count and count == m:
-        b_is_tensorwise = not isinstance(scale_b, Spec) or math.prod(scale_b.shape[1:]) == 1
-        if b_is_tensorwise and scale_b is not NoneType:
-            raise ValueError(
-                f"scale_a is [{m}], and there are as many groups as rows. Pass one scale for each row as "
-                f"[{m}, 1], or one for each group as [{m}, 1, 1]"
-            )
-    elif shape in ((count,), (count, 1, 1)):
+    if scale.shape[0] != count:
+        return scale, 0
+    rank, block = len(scale.shape), read_axis(count, m)
+    if rank > 2 or block is None or (rank == 1 and block != 1):
         return _first(scale)
+    b_is_tensorwise = is_single(scale_b.shape[1:]) if isinstance(scale_b, Spec) else scale_b is not NoneType
+    if (rank == 1 and b_is_tensorwise) or (block != 1 and not call.paired & PAIRED_A):
+        raise ValueError(
+            f"scale_a is {list(scale.shape)}, and there are as many groups as "
+            f"{'rows' if block == 1 else f'blocks of {block} rows'}. Pass one scale for each row as "
+            f"[{m}, 1], or one for each group as [{count}, 1, 1]"
+        )
     return scale, 0

@@ -30,7 +30,7 @@ def grad_input(
     count = b.shape[0]
     if is_single(scale.shape) or scale.dim() == 1:
         scale = scale.reshape(-1, 1, 1)
-    b, grid = b.mT, scale[..., None] if scale.dim() == 2 else scale.mT
+    b, grid = b.mT, (scale[..., None] if scale.dim() == 2 else scale.mT).expand(count, -1, -1)
     if block == (1, WHOLE):
         # The sum now runs along these scales, so they go into the gradient.
         group = group_of_each(offsets, grad.shape[0]).clamp(max=count - 1)

@@ -59,8 +59,9 @@ def test_scales_and_offsets_in_their_other_forms():
     ):
         rowwise.check(fp8_grouped_gemm(**rowwise.arguments(**change)))
     tensorwise = GroupedProblem(replace(BASE, scaling="tensorwise", scale_a_per_group=True))
-    scales = {name: tensorwise.arguments()[name].flatten() for name in ("scale_a", "scale_b")}
-    tensorwise.check(fp8_grouped_gemm(**tensorwise.arguments(**scales)))
+    for shape in (5,), (5, 1):
+        scales = {name: tensorwise.arguments()[name].view(shape) for name in ("scale_a", "scale_b")}
+        tensorwise.check(fp8_grouped_gemm(**tensorwise.arguments(**scales)))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -71,7 +72,7 @@ def test_what_all_groups_share(backend):
     expected = fp8_grouped_gemm(
         **given | {"b": given["b"].clone(), "scale_b": torch.full((5,), 2.0).to(DEVICE)}
     )
-    for scale in 2.0, torch.tensor(2.0), torch.tensor([2.0], device=DEVICE).expand(5):
+    for scale in 2.0, torch.tensor(2.0), 2 + empty(1, 1, 200), torch.tensor([2.0], device=DEVICE).expand(5):
         assert torch.equal(fp8_grouped_gemm(**given | {"scale_b": scale}), expected)
 
 
@@ -97,6 +98,7 @@ def empty(*shape, dtype=FP32):
         (lambda x: {"scale_b": empty(3, 8)}, ValueError, "quantize_groups"),
         (lambda x: {"scale_a": empty(6)}, ValueError, "scale_a is"),
         (lambda x: {"a": x["a"][:5], "scale_a": empty(5), "scale_b": empty(5)}, ValueError, "as many groups"),
+        (lambda x: {"a": x["a"][:1].expand(600, -1), "scale_a": empty(5, 1)}, ValueError, "blocks of 128"),
         (lambda x: {"bias": empty(200)}, ValueError, r"bias must be \[G, N\]"),
         (lambda x: {"out": empty(66, 200, dtype=BF16)}, ValueError, "out must be"),
         (lambda x: {"scaling": ["rowwise"]}, TypeError, "scaling must be"),
