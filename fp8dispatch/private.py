@@ -37,6 +37,22 @@ plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 any_autocast = torch._C._is_any_autocast_enabled
 
 
+# (type, function, nest) -> the nest, with the function applied to each leaf of that type.
+map_tensors: Callable[..., Any] = torch.utils._pytree.tree_map_only
+
+
+def wrapper_subclass(cls: type, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A tensor with no storage of its own, whose operators its class carries out."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
+    )
+
+
+def under_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 shards the module's parameters."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def in_forward_mode() -> bool:
     """Whether a tensor can have a tangent."""
     return forward_ad._current_level >= 0

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp8dispatch.formats import WIDE, names
 from fp8dispatch.layout import PLAIN_TENSORS
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, as_linear_config
+from fp8dispatch.nn.gather import ShardedWeight
 from fp8dispatch.nn.inference import Float8InferenceLinear, static_scale
 from fp8dispatch.nn.selection import Selection, Skip
 from fp8dispatch.nn.training import DEFAULT, Float8Linear
@@ -37,8 +38,8 @@ def _linear_obstacle(linear: nn.Linear) -> str | None:
     weight = dict(linear.named_parameters(recurse=False)).get("weight")
     if weight is None or next(linear.children(), None) is not None:
         return "its weight is computed"
-    if type(weight) not in PLAIN_TENSORS:
-        return f"its weight is a {type(weight).__name__}"
+    if type(weight) not in PLAIN_TENSORS and not isinstance(weight, ShardedWeight):
+        return f"its weight is a {type(weight).__name__}; convert a model before sharding it"
     return None if weight.dtype in WIDE else f"its weight is {names(weight.dtype)}"
 
 
@@ -121,7 +122,7 @@ def _choose(
     """Every name of each module to convert. No module is held, so that each is freed once it is replaced."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    selection = Selection(model, skip)
+    selection = Selection(model, skip, training=purpose == "training")
     aliases: dict[int, list[str]] = {}
     for name, module in selection.modules.items():
         aliases.setdefault(id(module), []).append(name)

@@ -63,7 +63,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         x_cast, weight_cast = casts(config.forward)
         if isinstance(weight, GatheredWeight):
-            weight8: Quantized | None = weight.quantized()
+            weight8: Quantized | None = Quantized(weight.fp8, weight.scale)
             weight8_t = None
         else:
             later = casts(config.grad_input)[1] if for_input and save_weight else None
@@ -118,7 +118,7 @@ def _product(
 def _transposed(saved: Tensor, scale: Any, config: LinearConfig) -> Any:
     """The FP8 weight as [K, N], from whatever forward saved."""
     if isinstance(saved, GatheredWeight):
-        return saved.quantized().t()
+        return Quantized(saved.fp8, saved.scale).t()
     if saved.dtype in FP8:
         return Quantized(saved, scale)
     return quantize_both(saved, None, casts(config.grad_input)[1], scale=scale)[1]

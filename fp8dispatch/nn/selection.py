@@ -16,12 +16,15 @@ Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 ADAPTER = re.compile(r"(^|[._])lora_?(a|b|up|down)(\.|$)", re.IGNORECASE)
 ROUTER = re.compile(r"(^|[._])router(\.|$)")
 GATE = re.compile(r"(^|_)gate$")
+# These read their layers' weights only on a path that needs no gradients, and call the layers otherwise.
+FUSED_IN_INFERENCE = nn.TransformerEncoder, nn.TransformerEncoderLayer
 
 
 class Selection:
     """The reasons to leave modules of one model alone."""
 
-    def __init__(self, model: nn.Module, skip: Skip) -> None:
+    def __init__(self, model: nn.Module, skip: Skip, training: bool) -> None:
+        self.training = training
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.skip = _as_predicate(skip)
         getters = (getattr(x, "get_output_embeddings", None) for x in model.modules())
@@ -46,6 +49,8 @@ class Selection:
             routes = GATE.search(path[depth]) and hasattr(ancestor, "experts")
             if routes or ROUTER.search(name) or type(ancestor).__name__.endswith("Router"):
                 return "it routes tokens to experts"
+            if self.training and isinstance(ancestor, FUSED_IN_INFERENCE):
+                continue
             if _reads_weight(type(ancestor), path[depth:]):
                 return f"{type(ancestor).__name__} reads its weight"
         return None
