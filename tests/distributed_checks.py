@@ -45,12 +45,12 @@ def assert_trains_alike(mesh, model, alone, run=None):
         alone.zero_grad()
         outputs = [alone(x.to(alone[0].weight.dtype)) for x in batches]
         for y in outputs:
-            (y.square().mean() / mesh.size()).backward()
+            y.square().mean().backward()
         y = (run or model)(batches[dist.get_rank()])
         assert torch.equal(y, outputs[dist.get_rank()]), f"step {step}"
         y.square().mean().backward()
         for (name, got), expected in zip(model.named_parameters(), alone.parameters(), strict=True):
-            assert_near(got.grad, expected.grad, 4 * torch.finfo(y.dtype).eps, name)
+            assert_near(got.grad, expected.grad / mesh.size(), 4 * torch.finfo(y.dtype).eps, name)
         before = whole(model.state_dict()["0.weight"]).clone()
         optimizer.step()
         optimizer.zero_grad()

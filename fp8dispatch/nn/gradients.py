@@ -14,7 +14,7 @@ from fp8dispatch.gemm import fp8_gemm
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, casts, config_of_call, shares_weight
 from fp8dispatch.nn.gather import GatheredWeight
-from fp8dispatch.ops import gemm_through_torch, wants_gradient
+from fp8dispatch.ops import define, gemm_through_torch, wants_gradient
 from fp8dispatch.private import any_autocast, in_func_transform
 from fp8dispatch.quantization import Quantized, dequantize
 
@@ -170,15 +170,24 @@ class _Frozen(torch.autograd.Function):
         a, scale_a, b, scale_b = ctx.saved_tensors
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_a = grad @ dequantize(b, scale_b[None] if scale_b.dim() == 1 else scale_b, grad.dtype).t()
+            grid = scale_b.t() if scale_b.dim() == 2 else scale_b.reshape(-1, 1)
+            grad_a = grad @ torch.ops.fp8dispatch.real_values(b.t(), grid, grad.dtype)
         if ctx.needs_input_grad[1]:
             grid = scale_a[:, None] if scale_a.dim() == 1 < a.dim() else scale_a
             grid = as_rows(grid) if grid.dim() else grid
-            grad_b = dequantize(as_rows(a), grid, grad.dtype).t() @ as_rows(grad)
+            grad_b = torch.ops.fp8dispatch.real_values(as_rows(a), grid, grad.dtype).t() @ as_rows(grad)
         if ctx.needs_input_grad[2]:
             grad_bias = _bias_gradient(as_rows(grad), ctx.bias[1])
             grad_bias = grad_bias[None] if ctx.bias[0] == 2 else grad_bias
         return grad_a, grad_b, grad_bias, None, None, None, None, None
+
+
+# An operator, since the compiler does not trace the checks of `dequantize` in a backward pass.
+define(
+    "real_values(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
+    lambda data, scale, dtype: dequantize(data, scale, dtype).contiguous(),
+    lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
+)
 
 
 def differentiable_gemm(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fp8dispatch.activations import quantizing_gemm
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments, is_single, scale_shape, tensor_argument
 from fp8dispatch.formats import E4M3, OCP, names
-from fp8dispatch.grid import SCALINGS, WHOLE, Block, grid_shape
-from fp8dispatch.layout import describe
+from fp8dispatch.grid import SCALINGS, WHOLE, Block, counts_that_fit, grid_shape, read_axis
+from fp8dispatch.layout import PLAIN_TENSORS, describe
 from fp8dispatch.nn.config import GemmConfig
 from fp8dispatch.nn.gradients import autocast_dtype, frozen_gemm
 from fp8dispatch.nn.stored import StoredWeight
@@ -109,6 +109,11 @@ class Float8InferenceLinear(nn.Linear):
         if scale.dim() > 2 and not is_single(scale.shape):
             raise ValueError(f"scale must be a grid of at most two axes, not {list(scale.shape)}")
         scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
+        if read_axis(scale.shape[0], n) is None or read_axis(scale.shape[1], k) in (None, 1):
+            raise ValueError(
+                f"scale is {list(scale.shape)}, which is no grid over a weight of {[n, k]}. Along N it may "
+                f"have {counts_that_fit(n, True)}, and along K {counts_that_fit(k, False)}"
+            )
         call = weight.new_empty(0, k, dtype=torch.float32), weight.t(), None, scale.t(), bias, None, None
         checked = check_arguments(call, (None, False, scaling, False, None, PAIRED_B))
         scaling = scaling or ("rowwise" if checked.block_b[1] == WHOLE else "blockwise")
@@ -134,7 +139,8 @@ class Float8InferenceLinear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The FP8 data, which refuses to be read or written as if it were the real weight."""
-        return self._parameters["weight"].as_subclass(StoredWeight)  # type: ignore[union-attr]
+        data = self.quantized_weight().data
+        return data.as_subclass(StoredWeight) if type(data) in PLAIN_TENSORS else data
 
     def quantized_weight(self) -> Quantized:
         """The ``[N, K]`` data and its scales."""
@@ -150,6 +156,11 @@ class Float8InferenceLinear(nn.Linear):
         buffers: dict[str, Any] = self._buffers
         weight, bias = parameters["weight"], parameters["bias"]
         scale, static = buffers["weight_scale"], buffers["input_scale"]
+        if weight.dtype not in OCP:
+            raise TypeError(
+                f"the FP8 weight was replaced by one of {names(weight.dtype)}. "
+                "Under FSDP2, leave param_dtype unset or list it in ignored_params"
+            )
         config, dtype = self.config, autocast_dtype(input)
         parts = INPUT_GRANULARITY[config.scaling] if static is None else "tensor"
         fast_accum, backend, limit = config.fast_accum, config.backend, self.amax_limit

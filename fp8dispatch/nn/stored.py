@@ -22,17 +22,32 @@ class StoredWeight(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__set__", "__setitem__", "copy_", "fill_", "item", "tolist"):
+        if _needs_real_values(name, (*args, *kwargs.values())):
             _refuse()
         with plain_torch_functions():
             result = func(*args, **kwargs)
-        if name.startswith("new_") or name.endswith("_like") or "fp8dispatch" in str(func):
+        if name.startswith("new_") or name.endswith("_like") or _takes_scales(func):
             return result  # it takes no values from the data, or takes the scales too
         if name in ("to", "type_as") and not isinstance(args[0], cls):
             return result
         if isinstance(result, list | tuple) and any(isinstance(part, Tensor) for part in result):
             return type(result)([_guarded(part) for part in result])
         return _guarded(result)
+
+
+def _needs_real_values(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether a call is refused before it runs. Others are judged by their result."""
+    if name in ("copy_", "__setitem__"):
+        return getattr(args[2 if name == "__setitem__" else 1], "dtype", None) != args[0].dtype
+    if name in ("__set__", "requires_grad_"):  # on an alias, only what changes nothing is not lost
+        return len(args) < 2 or not (args[1] is False or args[1] is None)
+    writes = name.endswith("_") and not name.endswith("__") and name not in ("zero_", "share_memory_")
+    return writes or name in ("__iadd__", "__isub__", "item", "tolist")
+
+
+def _takes_scales(func: Callable[..., Any]) -> bool:
+    name = f"{getattr(func, '__module__', '')}.{getattr(func, '__name__', '')}"
+    return "fp8dispatch" in name or "scaled_mm" in name
 
 
 def _guarded(result: Any) -> Any:
