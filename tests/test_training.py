@@ -165,7 +165,7 @@ def test_compiled_with_dynamic_shapes_it_gives_the_same_numbers(recipe):
     for m in (75, 80, 333, 5, 1, 0):
         x, grad = varied(2, m, 336, dtype=BF16), varied(2, m, 200, dtype=BF16)
         assert_all_equal(step(layer, x, grad, compiled), step(layer, x, grad))
-        assert m != 333 or counter.frame_count == 1
+        assert m < 2 or counter.frame_count == 1
 
 
 def test_compiled_under_autocast_and_without_gradients():

@@ -14,6 +14,7 @@ from fp8dispatch.gemm import fp8_gemm
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, casts, config_of_call, shares_weight
 from fp8dispatch.nn.gather import GatheredWeight
+from fp8dispatch.nn.tokens import quantize_tokens, weight_gradient
 from fp8dispatch.ops import define, gemm_through_torch, wants_gradient
 from fp8dispatch.private import any_autocast, in_func_transform
 from fp8dispatch.quantization import Quantized, dequantize
@@ -68,7 +69,7 @@ class _Linear(torch.autograd.Function):
         else:
             later = casts(config.grad_input)[1] if for_input and save_weight else None
             weight8, weight8_t = quantize_both(weight, weight_cast, later)
-        x8, x8_t = quantize_both(x, x_cast, casts(config.grad_weight)[1] if for_weight else None)
+        x8, x8_t = quantize_tokens(x, x_cast, casts(config.grad_weight)[1] if for_weight else None)
 
         # With the scale of a whole tensor at hand, backward need not search for the maximum again.
         known = weight_cast is not None and weight_cast.block == (WHOLE, WHOLE)
@@ -78,6 +79,7 @@ class _Linear(torch.autograd.Function):
             *(weight8_t or (weight if for_input else None, weight_scale)),
         )
         ctx.config, ctx.dtypes = config, (x.dtype, weight.dtype, None if bias is None else bias.dtype)
+        ctx.in_features = x.shape[1]
         if x8 and weight8 and config.forward:
             return _product(x8, weight8, config.forward, dtype, bias)
         return torch.nn.functional.linear(
@@ -90,7 +92,7 @@ class _Linear(torch.autograd.Function):
         x, x_scale, weight, weight_scale = ctx.saved_tensors
         config, (x_dtype, weight_dtype, bias_dtype) = ctx.config, ctx.dtypes
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
-        grad8, grad8_t = quantize_both(
+        grad8, grad8_t = quantize_tokens(
             grad,
             casts(config.grad_input)[0] if for_input else None,
             casts(config.grad_weight)[0] if for_weight else None,
@@ -102,7 +104,10 @@ class _Linear(torch.autograd.Function):
         elif for_input:
             grad_x = grad @ weight.to(grad.dtype)
         if grad8_t:
-            grad_weight = _product(grad8_t, Quantized(x, x_scale), config.grad_weight, weight_dtype)
+            shape = grad.shape[0], grad.shape[1], ctx.in_features
+            grad_weight = weight_gradient(
+                grad8_t, Quantized(x, x_scale), shape, config.grad_weight, weight_dtype
+            )
         elif for_weight:
             grad_weight = grad.t() @ x.to(grad.dtype)
         grad_bias = _bias_gradient(grad, bias_dtype) if for_bias else None
