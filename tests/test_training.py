@@ -111,7 +111,7 @@ def test_any_leading_axes_and_a_broadcast_gradient(recipe, shape):
 def test_only_fp8_activations_are_saved(recipe, compiled):
     layer, x = (
         Float8Linear(256, 512, False, DEVICE, BF16, recipe),
-        varied(128, 256, dtype=BF16).requires_grad_(),
+        varied(512, 256, dtype=BF16).requires_grad_(),
     )
     run, saved = torch.compile(layer, backend="aot_eager_decomp_partition") if compiled else layer, []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -1,6 +1,6 @@
 """How each of a linear layer's three GEMMs is computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -58,9 +58,9 @@ class LinearConfig:
             the weight, and costs a byte for each of its elements. A sharded weight is never kept.
     """
 
-    forward: GemmConfig | None = GemmConfig()
-    grad_input: GemmConfig | None = GemmConfig()
-    grad_weight: GemmConfig | None = GemmConfig()
+    forward: GemmConfig | None = field(default_factory=GemmConfig)
+    grad_input: GemmConfig | None = field(default_factory=GemmConfig)
+    grad_weight: GemmConfig | None = field(default_factory=GemmConfig)
     fp8_all_gather: bool = False
     save_weight: bool = False
 
