@@ -176,6 +176,27 @@ def test_a_quantized_router_gets_its_real_values(tmp_path):
     model, router = load(checkpoint.write()), "model.layers.0.mlp.gate.weight"
     assert torch.equal(model.get_parameter(router), checkpoint.reference().get_parameter(router).to(BF16))
     assert_saves_the_same(model, checkpoint)
+    model.get_parameter(router).data.neg_()
+    model.save_pretrained(tmp_path / "tuned")
+    assert torch.equal(load(tmp_path / "tuned").get_parameter(router), model.get_parameter(router))
+
+
+def test_a_lora_adapter_trains_and_loads_again(tmp_path):
+    peft = pytest.importorskip("peft")
+    folder = checkpoint_of(tmp_path, "qwen3_moe").write()
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(load(folder, dtype=FP32), config)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(x.grad.any() for x in model.parameters() if x.requires_grad)
+    model.save_pretrained(tmp_path / "adapter")
+    again = load(folder, dtype=FP32)
+    again.load_adapter(str(tmp_path / "adapter"))
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_the_meta_device(tmp_path):
+    model = load(checkpoint_of(tmp_path, "mixtral").write(), device_map="meta")
+    assert all(x.is_meta for x in model.state_dict().values())
 
 
 def test_layers_that_transformers_does_not_build_are_passed_over(tmp_path):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8dispatch.formats import OCP
 from fp8dispatch.hf.checkpoint import Stored
+from fp8dispatch.quantization import dequantize
 
 E8M0 = torch.float8_e8m0fnu
 
@@ -63,6 +64,10 @@ class Assembly:
     def sources(self) -> list[str]:
         return [placement.key for placement in self.placements]
 
+    def is_stored_as(self, name: str) -> bool:
+        """Whether it is FP8 data that lies on disk whole, under this name."""
+        return self.dtype in OCP and self.sources == [name]
+
     def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
         whole = torch.empty(self.shape, dtype=self.dtype, device=tensors[self.sources[0]].device)
         for placement in self.placements:
@@ -76,4 +81,21 @@ class Assembly:
         return ((placement.key, placement.read(whole)) for placement in self.placements)
 
     def _usable(self, scales: Tensor) -> bool:
-        return bool((scales.isfinite() & (scales > 0 if self.positive else True)).all())
+        return scales.is_meta or bool((scales.isfinite() & (scales > 0 if self.positive else True)).all())
+
+
+@dataclass(frozen=True)
+class Widening:
+    """An FP8 weight whose module needs its real values, such as a router's."""
+
+    data: Tensor
+    scale: Tensor
+    stored: dict[str, Tensor]  # the weight and its scales, as they were read
+    dtype: torch.dtype
+
+    def values(self) -> Tensor:
+        return dequantize(self.data, self.scale, self.dtype)
+
+    def scatter(self, key: str, values: Tensor) -> dict[str, Tensor]:
+        """What was read, unless the values have been changed since."""
+        return self.stored if torch.equal(values.cpu(), self.values().to(values.dtype)) else {key: values}

@@ -14,14 +14,13 @@ from transformers.core_model_loading import Concatenate, MergeModulelist, Weight
 
 from fp8dispatch.formats import OCP, WIDE
 from fp8dispatch.hf import experts
-from fp8dispatch.hf.assembly import Assembly
+from fp8dispatch.hf.assembly import Assembly, Widening
 from fp8dispatch.hf.checkpoint import Matrix, Stored, take_matrix
 from fp8dispatch.hf.grouped_linear import Float8GroupedLinear
 from fp8dispatch.hf.schemes import Scheme, Settings, quantizes_cache, read_schemes
 from fp8dispatch.hf.stacking import ALL, Slot, stack_scales, stack_weights
 from fp8dispatch.nn.inference import Float8InferenceLinear
 from fp8dispatch.nn.selection import Selection
-from fp8dispatch.quantization import dequantize
 
 logger = logging.getLogger("fp8dispatch")
 
@@ -36,7 +35,7 @@ class Blueprint:
 
     keys: dict[str, str] = field(default_factory=dict)  # by their names on disk
     assemblies: dict[str, Assembly] = field(default_factory=dict)
-    widened: dict[str, Tensor] = field(default_factory=dict)  # real values, until they are loaded
+    widened: dict[str, Widening] = field(default_factory=dict)
     kept: dict[str, Tensor] = field(default_factory=dict)  # the model does not hold them, but they are saved
 
 
@@ -47,7 +46,7 @@ class Builder:
         self.model, self.settings, self.converters = model, settings, converters
         self.schemes = read_schemes(settings)
         self.expected: dict[str, Tensor] = model.state_dict()
-        self.selection = Selection(model, ())
+        self.selection = Selection(model, (), training=False)
         self.selection.heads.clear()  # a head that is stored in FP8 stays so
         self.blueprint = Blueprint()
 
@@ -180,16 +179,17 @@ class Builder:
 
     def _widen(self, target: str, matrix: Matrix, scales: Assembly) -> None:
         stored = {x.key: x.read() for x in (matrix.weight, matrix.scale, matrix.input_scale) if x is not None}
-        scale = scales.gather(stored)
-        self.blueprint.widened[target] = dequantize(stored[target], scale, self.expected[target].dtype)
-        self.blueprint.kept |= stored
+        dtype = self.expected[target].dtype
+        self.blueprint.widened[target] = Widening(stored[target], scales.gather(stored), stored, dtype)
 
 
 def _linear(linear: nn.Linear, tensors: dict[str, Tensor], scheme: Scheme) -> nn.Module:
-    return Float8InferenceLinear.from_quantized(
+    layer: Any = Float8InferenceLinear.from_quantized(
         tensors["weight"],
         tensors["weight_scale"],
         linear.bias,
         input_scale=tensors.get("input_scale"),
         amax_limit=scheme.amax_limit,
     )
+    layer.compute_dtype = linear.weight.dtype  # or PEFT would round adapters to the weight's dtype
+    return layer

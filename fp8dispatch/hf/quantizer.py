@@ -35,7 +35,7 @@ class Gather(ConversionOps):
         self.targets = {
             source: target
             for target, assembly in blueprint.assemblies.items()
-            if not (assembly.dtype in OCP and assembly.sources == [target])
+            if not assembly.is_stored_as(target)
             for source in assembly.sources
         } | {target: target for target in blueprint.widened}
 
@@ -45,7 +45,7 @@ class Gather(ConversionOps):
     def convert(self, input_dict: dict[str, Tensor], full_layer_name: str) -> dict[str, Tensor]:  # type: ignore[override]
         if full_layer_name in self.blueprint.widened:
             device = input_dict[full_layer_name].device
-            return {full_layer_name: self.blueprint.widened.pop(full_layer_name).to(device)}
+            return {full_layer_name: self.blueprint.widened[full_layer_name].values().to(device)}
         return {full_layer_name: self.blueprint.assemblies[full_layer_name].gather(input_dict)}
 
 
@@ -97,9 +97,10 @@ class Quantizer(HfQuantizer):
         ) as stored:
             self.blueprint = builder.build(stored)
         self.dtypes = {name: x.dtype for name, x in model.named_parameters()}
+        read = [*self.blueprint.kept, *(key for x in self.blueprint.widened.values() for key in x.stored)]
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
-            *(f"^{re.escape(key)}$" for key in self.blueprint.kept),
+            *(f"^{re.escape(key)}$" for key in read),
         }
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
@@ -122,10 +123,14 @@ class Quantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # only the adapter is saved
         state = model.state_dict()
+
+        def take(name: str) -> Tensor:
+            tensor = state.pop(name)
+            return load_offloaded_parameter(model, name) if tensor.is_meta else tensor
+
         for target, assembly in self.blueprint.assemblies.items():
-            if assembly.dtype not in OCP or assembly.sources != [target]:
-                whole = state.pop(target)
-                state.update(
-                    assembly.scatter(load_offloaded_parameter(model, target) if whole.is_meta else whole)
-                )
+            if not assembly.is_stored_as(target):
+                state.update(assembly.scatter(take(target)))
+        for target, widening in self.blueprint.widened.items():
+            state.update(widening.scatter(target, take(target)))
         return state | self.blueprint.kept, {}
