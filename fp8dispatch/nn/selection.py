@@ -23,7 +23,7 @@ FUSED_IN_INFERENCE = nn.TransformerEncoder, nn.TransformerEncoderLayer
 class Selection:
     """The reasons to leave modules of one model alone."""
 
-    def __init__(self, model: nn.Module, skip: Skip, training: bool) -> None:
+    def __init__(self, model: nn.Module, skip: Skip, training: bool = False) -> None:
         self.training = training
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.skip = _as_predicate(skip)
