@@ -11,6 +11,7 @@ from fp8dispatch.nn.convert import to_fp8_inference, to_fp8_training
 from fp8dispatch.nn.inference import Float8InferenceLinear
 from fp8dispatch.nn.training import Float8Linear
 from fp8dispatch.quantization import Quantized, dequantize, quantize
+from fp8dispatch.warming import warmup
 
 __all__ = [
     "Explanation",
@@ -30,4 +31,5 @@ __all__ = [
     "quantize_groups",
     "to_fp8_inference",
     "to_fp8_training",
+    "warmup",
 ]

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from fp8dispatch.commands import cache, demo, explain, info
+from fp8dispatch.commands import cache, check, demo, explain, info, tune, warmup
 
-COMMANDS = (demo, info, explain, cache)
+COMMANDS = (demo, info, explain, check, tune, warmup, cache)
 
 
 def parser() -> argparse.ArgumentParser:

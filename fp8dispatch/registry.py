@@ -1,23 +1,24 @@
 """Asks every backend about a request, ranks the answers, and builds the best."""
 
 import functools
+import math
 import warnings
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 
+from fp8dispatch import ranking, trial
 from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Missing, Offer
 from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.epilogue import finish
-from fp8dispatch.errors import UnsupportedError
+from fp8dispatch.errors import MismatchError, UnsupportedError
 from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch.samples import Request
 from fp8dispatch.staging import Staging, stage
-
-Request = GemmRequest | QuantizeRequest | RepackRequest
 
 # A graph replay pays no host time, and an eager loop pays what the device does not hide. One plan serves
 # both, so that they give the same bits; this is the weight of the eager case.
@@ -76,6 +77,7 @@ class Verdict:
     route: Route | None = None
     refusal: str = ""
     missing: Missing | None = None
+    tuned: bool = False  # the route's time rests on what `fp8dispatch tune` measured
 
 
 def routes(name: str, request: Request, device: Device) -> list[Route]:
@@ -117,11 +119,14 @@ def rank(request: Request, device: Device, only: str | None = None) -> list[Verd
             missing = None if device.handle is None else backends()[name].missing(device)
             if only is None:  # a forced backend is always tried afresh
                 missing = missing or _failed.get((name, route.offer.kernel, device))
-            verdicts.append(Verdict(name, route, missing=missing))
+            if factor := isinstance(request, GemmRequest) and ranking.correction(name, request, device):
+                route = replace(route, device_us=route.device_us * factor)
+            verdicts.append(Verdict(name, route, missing=missing, tuned=bool(factor)))
 
     # The sort is stable, so where times are not to be trusted the order of preference stands.
     def order(verdict: Verdict) -> tuple[bool, float]:
-        return verdict.route is None, verdict.route.cost if verdict.route and device.timed else 0.0
+        trusted = verdict.route if device.timed or verdict.tuned else None
+        return verdict.route is None, trusted.cost if trusted else math.inf
 
     return sorted(verdicts, key=order)
 
@@ -133,11 +138,18 @@ def build(request: Request, device: Device, forced: str | None = None) -> tuple[
         problem, cause = verdict.refusal or str(verdict.missing), None
         if verdict.route is not None and verdict.missing is None:
             try:
+                if forced is None:
+                    _try_out(verdict.route, request, device)
                 return verdict.route, verdict.route.build(device)
+            except trial.Postponed:
+                route, launch = build(request, device, reference_backend())
+                return route, trial.postponed(launch, lambda: build(request, device)[1], device)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # compilers and drivers raise types of their own
                 failure = Missing(f"it failed to build: {error}", "see what `fp8dispatch info` says")
+                if isinstance(error, MismatchError):
+                    failure = Missing(str(error), "report it, with what `fp8dispatch check` prints")
                 _failed[verdict.backend, verdict.route.offer.kernel, device] = failure
                 problem, cause = str(failure), error
         problems.append(f"backend {verdict.backend!r} cannot serve this call on {device}: {problem}")
@@ -147,6 +159,17 @@ def build(request: Request, device: Device, forced: str | None = None) -> tuple[
             _warned.add((verdict.backend, device))
             warnings.warn(f"fp8dispatch is using a slower backend, since {problems[-1]}", stacklevel=2)
     raise UnsupportedError("\n".join(problems))
+
+
+def _try_out(route: Route, request: Request, device: Device) -> None:
+    """Hold a trial of a kernel that is neither the vendor's nor the reference, where none has ever run."""
+    backend = backends()[route.backend]
+    empty = isinstance(request, GemmRequest) and route.staging is None
+    if device.is_gpu and not (device.timed or empty or backend.preference == 0 or backend.is_reference):
+        ours, reference = (
+            functools.partial(routes, name, device=device) for name in (route.backend, reference_backend())
+        )
+        trial.require(route, request, device, ours, reference)
 
 
 def _bias_only(request: GemmRequest, *arguments: Any) -> None:

@@ -1,10 +1,11 @@
 import os
+import uuid
 
 import pytest
 import torch
 from hypothesis import settings
 
-from fp8dispatch import recognition, registry
+from fp8dispatch import ranking, recognition, registry
 from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.settings import BACKEND, CHECK
 
@@ -21,10 +22,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def default_settings(monkeypatch):
-    """The developer's own variables do not steer the tests."""
+def default_settings(monkeypatch, tmp_path_factory):
+    """The developer's own variables and ranking do not steer the tests."""
     monkeypatch.delenv(BACKEND, raising=False)
     monkeypatch.delenv(CHECK, raising=False)
+    monkeypatch.setenv(ranking.VARIABLE, str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
+    ranking.load.cache_clear()
 
 
 def forget_plans():

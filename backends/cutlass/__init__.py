@@ -1,7 +1,7 @@
 """Our own NVIDIA kernels, on CUTLASS and CuTe headers, compiled by NVRTC on first use."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from importlib.metadata import PackageNotFoundError, version
 
 from fp8dispatch.backend import Missing, Needs, Offer
@@ -9,6 +9,7 @@ from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.request import GemmRequest
 from fp8dispatch_backends.cutlass import sm89, sm90
+from fp8dispatch_backends.cutlass.apart import compile_apart
 from fp8dispatch_backends.cutlass.convert import Converters
 
 ARCHITECTURES = {"sm89": sm89, "sm90": sm90}
@@ -28,6 +29,12 @@ class Cutlass(Converters):
 
     def gemm(self, request: GemmRequest, device: Device) -> Iterable[Offer]:
         return ARCHITECTURES[device.arch].offers(request, device)
+
+    def compile_ahead(self, kernel: Hashable, device: Device) -> None:
+        """For `warmup`. The conversion kernels have no headers to parse, and are left to their builds."""
+        module = ARCHITECTURES[device.arch].kernel if device.arch in ARCHITECTURES else None
+        if module is not None and isinstance(kernel, module.Kernel):
+            compile_apart(kernel.program, module.ARCH)
 
 
 @functools.cache

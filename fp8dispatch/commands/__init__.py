@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8dispatch.formats import FP8, WIDE, names
 from fp8dispatch.grid import SCALINGS
+
+DTYPES = dict(zip(("bf16", "fp16", "fp32"), WIDE, strict=True)) | {
+    names(dtype).removeprefix("float8_"): dtype for dtype in FP8
+}
 
 
 class Report(NamedTuple):
@@ -36,3 +41,25 @@ def size(text: str) -> int:
 def add_gemm_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scaling", choices=SCALINGS, default="rowwise", help="default: %(default)s")
     parser.add_argument("--backend", help="force a backend; default: FP8DISPATCH_BACKEND, else auto")
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    choices = {str(handle): handle for handle in devices()}
+
+    def device(text: str) -> torch.device:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"this machine has {', '.join(choices)}, not {text}")
+        return choices[text]
+
+    parser.add_argument("--device", type=device, default=next(iter(choices)), help="default: %(default)s")
+
+
+def add_shapes_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        nargs=3,
+        type=size,
+        action="append",
+        metavar=("M", "N", "K"),
+        help="a GEMM to time in place of the built-in ones; may be repeated",
+    )

@@ -4,15 +4,11 @@ import argparse
 
 import torch
 
-from fp8dispatch.commands import Report, add_gemm_arguments, devices, size
+from fp8dispatch.commands import DTYPES, Report, add_gemm_arguments, devices, size
 from fp8dispatch.device import TARGETS, described, probe
 from fp8dispatch.explanation import explain
-from fp8dispatch.formats import FP8, WIDE, names
+from fp8dispatch.formats import FP8
 from fp8dispatch.grid import SCALINGS, Block, grid_shape
-
-DTYPES = dict(zip(("bf16", "fp16", "fp32"), WIDE, strict=True)) | {
-    names(dtype).removeprefix("float8_"): dtype for dtype in FP8
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
