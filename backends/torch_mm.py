@@ -192,6 +192,8 @@ def _bind(request: GemmRequest) -> Launch:
     def launch(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, _: None) -> None:
         if rowwise:
             scale_a, scale_b = as_column(scale_a), as_row(scale_b)
+        elif scale_a.dim() > 2 or scale_b.dim() > 2:  # torch transposes even a single scale
+            scale_a, scale_b = scale_a.as_strided((), ()), scale_b.as_strided((), ())
         bias = None if bias is None else as_bias(bias)
         torch._scaled_mm(as_a(a), as_b(b), scale_a, scale_b, bias, None, dtype, fast, out=as_out(out))
 

@@ -55,6 +55,7 @@ class StandIn:
     def scaled_mm(self, a, b, scale_a, scale_b, bias, scale_result, dtype, fast, *, out):
         assert scale_result is None, "it is ignored"
         if scale_a.numel() == scale_b.numel() == 1:
+            assert max(scale_a.dim(), scale_b.dim()) <= 2, "it transposes them"
             grids = [(scale.reshape(1, 1), (None, None)) for scale in (scale_a, scale_b)]
         else:
             assert (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
@@ -115,6 +116,13 @@ def run(case):
     arguments = problem.arguments(backend="posing")
     problem.check(fp8_gemm(**arguments))
     return arguments
+
+
+def test_one_scale_with_many_axes(pose):
+    pose(H100)
+    problem = Problem(Case(8, 256, 256, "tensorwise"), CPU)
+    scales = {name: problem.arguments()[name][None] for name in ("scale_a", "scale_b")}
+    problem.check(fp8_gemm(**problem.arguments(backend="posing", **scales)))
 
 
 SHAPES = [
