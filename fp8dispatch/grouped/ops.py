@@ -11,10 +11,11 @@ from fp8dispatch.arguments import Call
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
 from fp8dispatch.grouped.plan import cached_plan
 from fp8dispatch.groups import OFFSETS, OUT
-from fp8dispatch.layout import describe, signature
+from fp8dispatch.layout import PLAIN_TENSORS, describe, signature
 from fp8dispatch.ops import define, storage_signature
 from fp8dispatch.plan import Plan
 from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.recognition import lookalikes, recognise, remember
 from fp8dispatch.request import GroupAxis
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
@@ -35,15 +36,15 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
     """The plan, if the call may bypass torch's dispatcher."""
     if is_compiling() or intercepted():
         return None
+    a, b = tensors[:2]
+    state = axis, torch.is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        return cached_plan(
-            tuple(map(signature, tensors)),
-            options,
-            axis,
-            torch.is_grad_enabled(),
-            raw_environ.get(RAW_BACKEND),
-            raw_environ.get(RAW_CHECK),
-        )
+        plain = type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS
+        seen = lookalikes(a.shape, b.shape, tuple(map(type, tensors)), options, state) if plain else []
+        plan = recognise(seen, tensors)
+        if plan is None and (plan := cached_plan(tuple(map(signature, tensors)), options, *state)):
+            remember(seen, tensors, plan)
+        return plan
     except (TypeError, RuntimeError):
         # An unhashable option or a sparse tensor fails before the checks can name it.
         try:
