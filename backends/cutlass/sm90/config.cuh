@@ -55,7 +55,6 @@ struct Params {
   int stages, p_box_rows, q_box_rows;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
   int cluster_p, cluster_q, clusters_p, clusters_q, band;
-  int out_by_tma;
   // stream: a tile has `rows` rows, or one more if it is among the first `taller`, and the blocks of a
   // cluster each take `split_blocks` of K.
   int rows, taller, splits, split_blocks;

@@ -22,7 +22,6 @@ class Problem(NamedTuple):
     out_bytes: int  # read and written, for each element
     processors: int
     bandwidth: float
-    by_lanes: bool = False  # TMA cannot write the result
     groups: int = 1  # problems of this size, which is then that of an average group
 
 
@@ -72,7 +71,7 @@ def usable_processors(processors: int, cluster: int) -> int:
 
 
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
-    m, n, k, out_bytes, processors, bandwidth, by_lanes, groups = problem
+    m, n, k, out_bytes, processors, bandwidth, groups = problem
     tile, sums, blocks = kernel.tile, kernel.variant.sums, ceil_div(ceil_div(k, TILE_K), schedule.splits)
     cluster = schedule.splits * schedule.cluster_p * schedule.cluster_q
     if kernel.tiled:
@@ -101,7 +100,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     )
     epilogue = (
         (fit.epilogue + fit.narrow_boxes * (kernel.box_bytes < 128)) * out_bytes / 2
-        + BY_LANES_US * (by_lanes and kernel.tiled)
+        + BY_LANES_US * (kernel.variant.by_lanes and kernel.tiled)
     ) * area
     traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
     body = smooth_max(waves * (blocks * per_block + epilogue), traffic / (fit.memory_efficiency * bandwidth))

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fp8dispatch.grid import WHOLE
-from fp8dispatch.layout import ceil_div, round_up
+from fp8dispatch.layout import ALIGNED, ceil_div, round_up
 from fp8dispatch.request import GemmRequest, GroupAxis
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES, FORMAT_NAMES, ROOT
 from fp8dispatch_backends.sources import Program
@@ -20,6 +20,10 @@ MOST_STAGES = 12
 MOST_GROUPS = 512  # their table is in shared memory
 SHARED_BYTES = 227 * 1024
 COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe has the rest in a header that takes long to parse
+
+
+# "blocks" have one scale for 128 columns of the weight, and "groups" may have one for each.
+Sums = Literal["fast", "promoted", "blocks", "groups"]
 
 
 class Tile(NamedTuple):
@@ -37,20 +41,21 @@ class Variant(NamedTuple):
     b_dtype: torch.dtype
     out_dtype: torch.dtype
     accumulate: bool
-    # "blocks" have one scale for 128 columns of the weight, and "groups" may have one for each.
-    sums: Literal["fast", "promoted", "blocks", "groups"]
+    sums: Sums
     group_axis: GroupAxis | None = None
+    by_lanes: bool = False  # TMA cannot address `out`, or add to it
 
     @staticmethod
     def of(request: GemmRequest) -> "Variant":
-        types = request.a.data.dtype, request.b.data.dtype, request.out.dtype
-        in_16_bits = request.accumulate and request.out.dtype != torch.float32
-        axis = request.groups.axis if request.groups else None
+        out, groups = request.out.tidy(), request.groups
+        in_16_bits = request.accumulate and out.dtype != torch.float32
+        ends = math.gcd(request.n, groups.out_stride if groups else 0) * out.dtype.itemsize
+        by_lanes = in_16_bits or ends % ALIGNED != 0 or not out.rows_aligned(ALIGNED)
+        sums: Sums = "fast" if request.fast_accum else "promoted"
         if request.k_block:
-            return Variant(
-                *types, in_16_bits, "blocks" if request.b.block[0] in (128, WHOLE) else "groups", axis
-            )
-        return Variant(*types, in_16_bits, "fast" if request.fast_accum else "promoted", axis)
+            sums = "blocks" if request.b.block[0] in (128, WHOLE) else "groups"
+        types = request.a.data.dtype, request.b.data.dtype, out.dtype
+        return Variant(*types, in_16_bits, sums, groups.axis if groups else None, by_lanes)
 
 
 class Memory(NamedTuple):
@@ -166,6 +171,7 @@ class Kernel:
             "GRANULE": self.granule,
             "OUT_FORMAT": FORMAT_CODES[self.variant.out_dtype],
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],
+            "OUT_BY_TMA": not self.variant.by_lanes,
             "BOX_BYTES": self.box_bytes,
             "BOXES": min(boxes, boxes_per_slab),
             "BUFFERS": max(1, boxes // boxes_per_slab),

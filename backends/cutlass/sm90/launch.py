@@ -12,7 +12,7 @@ from fp8dispatch_backends.arguments import packer
 from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
 from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, SCALE_BATCH, TILE_K, Kernel
-from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma, writes_by_tma
+from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 from fp8dispatch_backends.cutlass.sm90.tensor_map import Stack, descriptor
 
@@ -117,7 +117,7 @@ def _maps(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape: Geome
     for rows in (shape.q_box_rows, q_size % shape.q_box_rows):
         maps.append(descriptor(shape.q.data, rows, TILE_K, gpu, wide, weights))
     results = Stack(groups.count, groups.out_stride) if axis == "k" else None
-    by_tma = kernel.tiled and writes_by_tma(request)
+    by_tma = kernel.tiled and not kernel.variant.by_lanes
     maps.append(descriptor(shape.out.tidy(), 16, kernel.box_bytes, gpu, stack=results) if by_tma else b"")
     if not (kernel.tiled and scales_by_tma(request) and shape.p.scale):
         return [*maps, b"", b""]
@@ -159,7 +159,6 @@ def _fixed_fields(
         "clusters_p": shape.clusters_p,
         "clusters_q": shape.clusters_q,
         "band": ceil_div(shape.clusters_p, bands),
-        "out_by_tma": kernel.tiled and writes_by_tma(request),
         "rows": p_size // shape.clusters_p,
         "taller": p_size % shape.clusters_p,
         "splits": schedule.splits,

@@ -32,27 +32,12 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
     """Each with its estimated time."""
     variant = Variant.of(request)
     out_bytes = request.out.dtype.itemsize * (1 + request.accumulate)
-    problem = Problem(
-        request.m,
-        request.n,
-        request.k,
-        out_bytes,
-        device.processors,
-        device.bandwidth,
-        not writes_by_tma(request),
-    )
+    problem = Problem(request.m, request.n, request.k, out_bytes, device.processors, device.bandwidth)
     if request.groups is not None:
         yield from _grouped(problem, variant, request.groups)
         return
     for kernel, schedule in (*_streamed(problem, variant), *_tiled(problem, variant)):
         yield kernel, schedule, time_us(problem, kernel, schedule)
-
-
-def writes_by_tma(request: GemmRequest) -> bool:
-    out = request.out.tidy()
-    adds_in_16_bits = request.accumulate and out.dtype != torch.float32
-    ends = math.gcd(request.n, request.groups.out_stride if request.groups else 0) * out.dtype.itemsize
-    return out.rows_aligned(ALIGNED) and ends % ALIGNED == 0 and not adds_in_16_bits
 
 
 def scales_by_tma(request: GemmRequest) -> bool:
@@ -102,7 +87,7 @@ def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tup
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
     m, n, blocks = problem.m, problem.n, ceil_div(problem.k, TILE_K)
     # Memory sets the pace here, so promotion is free. The weight's scales are read for each of its rows.
-    variant = variant._replace(sums="promoted" if variant.sums in ("fast", "promoted") else "blocks")
+    variant = variant._replace(sums="promoted" if variant.sums in ("fast", "promoted") else "blocks", by_lanes=True)
     fitting = next((width for width in STREAM_WIDTHS if m <= width), STREAM_WIDTHS[-1])
     for width in (fitting, *[STREAM_WIDTHS[-2]] * (STREAM_WIDTHS[-2] < m <= 128)):
         kernel = kernel_for(Tile("stream", 64, width), variant)

@@ -6,6 +6,8 @@
 #include "sm90/scheduler.cuh"
 
 constexpr int kStagedBytes = bytes_of(kStaged);
+// Known when compiling, since the other way's loops cost the main loop its conflict-free registers.
+constexpr bool kOutByTma = OUT_BY_TMA;
 // A box is 16 rows of kBoxBytes, swizzled by that width. A buffer holds kBoxes of them, and a
 // warp has one buffer, or one for each whole slab.
 constexpr int kBoxBytes = BOX_BYTES;
@@ -112,7 +114,7 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
     keep_order();
     cute::tma_store_fence();  // TMA reads through another proxy than the lanes wrote
     __syncwarp();
-    if (!params.out_by_tma || !whole) {
+    if (!kOutByTma || !whole) {
 #pragma unroll 1
       for (int box = 0; box < count; ++box) boxes[box].write_by_lanes(params, tile, p, tile.q + (first + box) * kBoxColumns);
     } else if (lane_index() == 0) {
@@ -130,11 +132,11 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
 
 // By one warp: zeros for what no group writes, in rows first, first + step, ... up to `end`.
 DEVICE void store_zeros(const Params& params, int group, int first, int step, int end, int q, int q_end) {
-  const int width = params.out_by_tma ? 16 / bytes_of(kOut) : 1;
+  const int width = kOutByTma ? 16 / bytes_of(kOut) : 1;
   for (int row = first; row < end && !params.accumulate; row += step)
     for (int column = q + lane_index() * width; column < q_end; column += 32 * width) {
       char* target = static_cast<char*>(params.out) + out_index(params, group, row, column) * bytes_of(kOut);
-      if (params.out_by_tma) *reinterpret_cast<uint4*>(target) = {};
+      if (kOutByTma) *reinterpret_cast<uint4*>(target) = {};
       else store_rounded_if<kOut>(true, target, 0.f);
     }
 }

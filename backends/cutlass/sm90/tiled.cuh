@@ -55,7 +55,7 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   if (kGroupAxis == kNoGroups && warp == kMathWarps + 3 && cute::elect_one_sync()) {
     Tile tile = scheduler.tile();
     prefetch_descriptor(p_scale_map(params, tile.p));
-    if (params.out_by_tma) prefetch_descriptor(&params.out_map);
+    if (kOutByTma) prefetch_descriptor(&params.out_map);
     int row = tile.q + scheduler.rank_p() * params.q_box_rows;
     prefetch_weight(q_source(params).boxes.at(row), shared.loading, row, 0, params.k_blocks);
   }
