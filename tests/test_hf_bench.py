@@ -1,13 +1,16 @@
 """The Llama benchmark does the work that it counts."""
 
 import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
-from bench.llama import workloads
+from bench.llama import __main__ as driver
+from bench.llama import worker, workloads
 
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -43,3 +46,17 @@ def test_prefill_is_causal(build):
     wanted = model(prompt).logits
     assert workloads.prefill(model).run()[0].isfinite().all()
     assert torch.equal(model(prompt).logits, wanted)
+
+
+def test_a_failed_contender_does_not_stop_the_others(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(driver, "ProcessPoolExecutor", lambda count, context: ThreadPoolExecutor(count))
+    monkeypatch.setattr(worker, "build", lambda contender, layers: {"bf16": 4e9, "rowwise": 2e9}[contender])
+    for name in ("prepare", "measure"):
+        monkeypatch.setattr(worker, name, lambda row: 100.0)
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("sys.argv", ["llama", "--compiled-layers", "4", "--out", str(tmp_path / "out")])
+    driver.main()
+    rows = {x["row"]: x for x in map(json.loads, (tmp_path / "out").read_text().splitlines())}
+    assert rows["build"]["contender"] == "torchao"
+    assert [rows[name]["layers"] for name in workloads.ROWS] == [32, 32, 4, 4]
+    assert "rowwise 2.00 (0.500x)" in capsys.readouterr().out

@@ -218,15 +218,23 @@ def test_another_dtype_leaves_data_and_scales_alone(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
-def test_device_map_with_offloading(tmp_path, place):
-    pytest.importorskip("accelerate")
+def test_device_map_with_offloading(tmp_path, monkeypatch, place):
+    accelerate = pytest.importorskip("accelerate")
     checkpoint = checkpoint_of(tmp_path, "mixtral", "tensor-static")
     folder = checkpoint.write(shards=2)
     home = 0 if DEVICE == "cuda" else "cpu"
     places = dict.fromkeys(
         ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], home
     )
+    if place == home:  # a map with one device is not dispatched, so offload as it is done beside a GPU
+        places["model.norm"] = "cpu:0"
+        monkeypatch.setattr(
+            "transformers.integrations.accelerate.dispatch_model",
+            lambda model, **_: accelerate.cpu_offload(model.model.layers[1], "cpu"),
+        )
     model = load(folder, device_map=places | {"model.layers.1": place}, offload_folder=tmp_path / "offload")
+    model.hf_device_map = getattr(model, "hf_device_map", places)
+    assert all(x.is_meta for x in model.model.layers[1].parameters())
     assert torch.equal(logits(model), logits(load(folder, device_map={"": home})))
     assert_saves_the_same(model, checkpoint)
 

@@ -5,11 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils import cached_file
 
+from fp8dispatch.formats import OCP
+from fp8dispatch.hf.grouped_linear import Float8GroupedLinear
 from fp8dispatch.hf.quantizer import METHOD
 from fp8dispatch.hf.schemes import read_schemes
+from fp8dispatch.nn.inference import Float8InferenceLinear
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 CODE_OPTIONS = ("trust_remote_code", "code_revision")
@@ -20,6 +25,7 @@ REFUSED = {
     "tp_plan": "FP8 layers are not split across ranks; device_map spreads whole layers",
     "distributed_config": "FP8 layers are not split across ranks; device_map spreads whole layers",
 }
+FP8_LAYERS = Float8InferenceLinear, Float8GroupedLinear
 MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -52,20 +58,19 @@ def load_pretrained(path: str, options: dict[str, Any]) -> Any:
             "key_mapping": options.get("key_mapping"),
         }
 
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        path,
-        config=config,
-        use_safetensors=True,
-        output_loading_info=True,
-        **hub,
-        **ours,
-        **dtypes,
-        **options,
-    )
-    model, info = loaded
-    if missing := sorted(info["missing_keys"]):
+    options.setdefault("use_kernels", False)  # they are code from the hub
+    options |= hub | ours | dtypes | {"config": config, "use_safetensors": True, "output_loading_info": True}
+    with register_module_parameter_registration_hook(_freeze_fp8):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(path, **options)
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {', '.join(missing[:8])}{' and more' * (len(missing) > 8)}")
-    return loaded if wants_info else model
+    return loaded if wants_info else loaded[0]
+
+
+def _freeze_fp8(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """transformers asks for gradients of all that it loads, and offloads it before the quantizer runs."""
+    if parameter is not None and parameter.dtype in OCP and isinstance(module, FP8_LAYERS):
+        parameter.requires_grad_(False)
 
 
 def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:

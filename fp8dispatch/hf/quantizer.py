@@ -11,7 +11,7 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fp8dispatch.formats import OCP, WIDE
+from fp8dispatch.formats import WIDE
 from fp8dispatch.hf.blueprint import Blueprint, Builder
 from fp8dispatch.hf.checkpoint import open_headers
 
@@ -112,11 +112,10 @@ class Quantizer(HfQuantizer):
                 config.quantization_config = self.quantization_config.settings
         plan = model._get_dtype_plan(model.dtype)
         for name, parameter in model.named_parameters():
-            if parameter.dtype in OCP:
-                parameter.requires_grad_(False)
-            elif not any(re.search(pattern, name) for pattern in plan):
+            wanted = self.dtypes.get(name, parameter.dtype)
+            if parameter.dtype in WIDE and not any(re.search(pattern, name) for pattern in plan):
                 # transformers 5.17 leaves a tensor that it renames in the checkpoint's dtype.
-                parameter.data = parameter.data.to(self.dtypes.get(name, parameter.dtype))
+                parameter.data = parameter.data.to(wanted)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """The checkpoint's own tensors. transformers then undoes the model's renamings."""
