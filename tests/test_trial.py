@@ -10,6 +10,7 @@ from fp8dispatch import explain, registry, trial
 from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import described, probe
 from fp8dispatch.layout import Layout
+from fp8dispatch.request import Groups
 from fp8dispatch.samples import sample, smaller
 from fp8dispatch_backends import cache
 from tests.support import BF16, CPU, DEVICE, E4M3, E5M2, SCALINGS, Case
@@ -183,3 +184,13 @@ def test_real_conversions_pass(new_process, monkeypatch):
     best = [registry.rank(x, device)[0].backend for x in conversions(device.e4m3)]
     monkeypatch.setattr("fp8dispatch.device.TIMED", ())
     assert [registry.build(x, device)[0].backend for x in conversions(device.e4m3)] == best
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_grouped_kernels_are_tried_on_a_few_groups(plant, new_process, wrong):
+    dense = request_of(Case(500, 24, 256, bias=BF16))
+    request = replace(dense, groups=Groups(64, b_stride=24 * 256, scale_b_stride=24, bias_stride=24))
+    plant("ours", ours := Ours(spoil=off_by_one if wrong else None))
+    with warnings.catch_warnings(action="ignore"):
+        assert registry.build(request, NEW_GPU)[0].backend == ("emulate" if wrong else "ours")
+    assert ours.rows == [276]
