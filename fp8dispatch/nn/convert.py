@@ -35,9 +35,10 @@ class Conversion(NamedTuple):
 def _linear_obstacle(linear: nn.Linear) -> str | None:
     if type(linear).forward not in (nn.Linear.forward, Float8Linear.forward) or "forward" in vars(linear):
         return "it has a forward of its own"
-    weight = dict(linear.named_parameters(recurse=False)).get("weight")
-    if weight is None or next(linear.children(), None) is not None:
-        return "its weight is computed"
+    held = dict((*linear.named_parameters(), *linear.named_buffers()))
+    if held.keys() - {"bias"} != {"weight"}:
+        return "it holds other tensors than a weight and a bias"
+    weight = held["weight"]
     if type(weight) not in PLAIN_TENSORS and not isinstance(weight, ShardedWeight):
         return f"its weight is a {type(weight).__name__}; convert a model before sharding it"
     return None if weight.dtype in WIDE else f"its weight is {names(weight.dtype)}"
