@@ -24,6 +24,7 @@ from fp8dispatch import to_fp8_training
 from fp8dispatch.nn.config import RECIPES
 from fp8dispatch.settings import BACKEND, CHECK
 
+CONTENDERS = "bf16", *RECIPES
 CHECKED_STEPS = 3
 HELD_OUT_BATCHES = 16
 SMOOTHING = 10  # steps
@@ -85,7 +86,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     loss, gap = figure.subplots(1, 2)
     curves = {}
-    for recipe in ("bf16", *RECIPES):
+    for recipe in (name for name in CONTENDERS if any(run["recipe"] == name for run in runs)):
         mean = [
             statistics.mean(x)
             for x in zip(*(r["losses"] for r in runs if r["recipe"] == recipe), strict=True)
@@ -106,6 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
     results.add_argument("--out", type=Path, help="train, and write the runs here")
     results.add_argument("--read", type=Path, help="report earlier runs")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--recipes", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--device", default="cuda")
     parser.add_argument(
         "--checked", default="cutlass", help="the backend that the first steps force and check"
@@ -121,7 +123,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=int, default=value)
     options = parser.parse_args(arguments)
     if options.out:
-        jobs = [(recipe, seed) for seed in range(options.seeds) for recipe in ("bf16", *RECIPES)]
+        jobs = [(recipe, seed) for seed in range(options.seeds) for recipe in options.recipes]
         with (
             ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn")) as pool,
             options.out.open("w") as out,

@@ -18,13 +18,15 @@ def run_rank(rank, size, device, store):
     dist.init_process_group(backend, store.as_uri(), timeout, size, rank)
     mesh = init_device_mesh(device, (size,))
     for check in CHECKS:
-        if size < 3 or check is not compiled_fp8_all_gather:  # each rank pays for the compiler
+        if (
+            size == 2 or device == "cuda" or check is not compiled_fp8_all_gather
+        ):  # each rank pays for the compiler
             check(mesh)
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
-    ("size", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)]
+    ("size", "device"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)]
 )
 def test_ranks_agree_with_one_process(size, device, tmp_path):
     torch.multiprocessing.spawn(run_rank, (size, device, tmp_path / "store"), size)

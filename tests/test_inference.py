@@ -135,7 +135,7 @@ def test_a_state_dict_that_would_be_misread_is_refused():
         lambda weight, real: real.copy_(weight),
         lambda weight, real: weight.data.__iadd__(real.to(weight.dtype)),
         lambda weight, real: setattr(weight, "data", real.to(weight.dtype)),
-        lambda weight, real: weight.requires_grad_(),
+        lambda weight, real: setattr(weight, "requires_grad", True),
     ],
 )
 def test_the_data_cannot_pass_for_the_real_weight(misuse):
@@ -154,6 +154,14 @@ def test_the_data_can_be_inspected_and_used_with_its_scales():
     assert torch.equal(weight.view(torch.uint8), state["weight"].view(torch.uint8))
     assert_equal(fp8_gemm(x, weight.t(), None, layer.weight_scale.t(), bias=layer.bias), layer(x))
     assert_equal(layer.dequantized_weight(), dequantize(state["weight"], state["weight_scale"]))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_loader_can_move_the_weight_through_a_new_parameter(requires_grad):
+    layer, x = layer_of(), varied(150, K)
+    expected = layer(x)
+    layer.weight = nn.Parameter(layer.weight.cpu().to(DEVICE), requires_grad)
+    assert_equal(layer.requires_grad_(False)(x), expected)
 
 
 @pytest.mark.parametrize("options", [{"scaling": "blockwise"}, {"input_scales": {"": 0.05}}])

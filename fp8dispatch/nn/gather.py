@@ -66,7 +66,7 @@ class ShardedWeight(Tensor):
         quantized, _ = quantize_both(shard, cast, None, amax=amax)
         assert quantized is not None
         bits, scale = quantized.data.view(torch.uint8).contiguous(), quantized.scale.contiguous()
-        if amax is None:
+        if amax is None and mesh.size() > 1:  # with one rank FSDP2 passes on only the first tensor
             return (bits, scale), (quantized.data.dtype, outer_size, None)
         return (bits,), (quantized.data.dtype, outer_size, scale)
 

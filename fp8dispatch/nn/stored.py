@@ -9,6 +9,8 @@ from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FP8
 from fp8dispatch.private import plain_torch_functions
 
+HARMLESS_IN_PLACE = "zero_", "share_memory_", "requires_grad_"  # `nn.Parameter(weight)` calls the last
+
 
 class StoredWeight(nn.Parameter):
     """An alias of a layer's FP8 data. It can be inspected, viewed and moved, but not used as numbers.
@@ -39,9 +41,9 @@ def _needs_real_values(name: str, args: tuple[Any, ...]) -> bool:
     """Whether a call is refused before it runs. Others are judged by their result."""
     if name in ("copy_", "__setitem__"):
         return getattr(args[2 if name == "__setitem__" else 1], "dtype", None) != args[0].dtype
-    if name in ("__set__", "requires_grad_"):  # on an alias, only what changes nothing is not lost
-        return len(args) < 2 or not (args[1] is False or args[1] is None)
-    writes = name.endswith("_") and not name.endswith("__") and name not in ("zero_", "share_memory_")
+    if name == "__set__":  # on an alias, only what changes nothing is not lost
+        return not (args[1] is False or args[1] is None)
+    writes = name.endswith("_") and not name.endswith("__") and name not in HARMLESS_IN_PLACE
     return writes or name in ("__iadd__", "__isub__", "item", "tolist")
 
 
