@@ -144,7 +144,8 @@ class Float8InferenceLinear(nn.Linear):
 
     def quantized_weight(self) -> Quantized:
         """The ``[N, K]`` data and its scales."""
-        return Quantized(self._parameters["weight"], self.weight_scale)  # type: ignore[arg-type]
+        data: Any = self._parameters["weight"]
+        return Quantized(data.as_subclass(Tensor) if type(data) is StoredWeight else data, self.weight_scale)
 
     def dequantized_weight(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The real weight."""
@@ -156,6 +157,8 @@ class Float8InferenceLinear(nn.Linear):
         buffers: dict[str, Any] = self._buffers
         weight, bias = parameters["weight"], parameters["bias"]
         scale, static = buffers["weight_scale"], buffers["input_scale"]
+        if type(weight) is StoredWeight:  # a loader has made `self.weight` the parameter
+            weight = weight.as_subclass(Tensor)
         if weight.dtype not in OCP:
             raise TypeError(
                 f"the FP8 weight was replaced by one of {names(weight.dtype)}. "
@@ -181,7 +184,7 @@ class Float8InferenceLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to()`, `.half()` and their kin move the data and the scales, but not convert them."""
-        exact = [*self.quantized_weight(), self.input_scale]
+        exact = self._parameters["weight"], self.weight_scale, self.input_scale
 
         def convert(tensor: Tensor) -> Tensor:
             return keeping_dtype(fn, tensor) if any(tensor is x for x in exact) else fn(tensor)

@@ -57,7 +57,7 @@ def _guarded(result: Any) -> Any:
         return result
     if result.dtype not in FP8:
         _refuse()
-    return result.as_subclass(StoredWeight)
+    return result if type(result) is StoredWeight else result.as_subclass(StoredWeight)
 
 
 def _refuse() -> None:
