@@ -3,16 +3,19 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import probe
+from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import Block
-from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, Spec, from_signature, signature
+from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, from_signature, signature
 from fp8dispatch.lowering import as_matrix
 from fp8dispatch.ops import define, storage_signature
 from fp8dispatch.plan import PLANS_KEPT, current, on_device, quantizer
@@ -89,8 +92,9 @@ def _plan(
     is_amax: bool,
     power_of_two: bool,
 ) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
-    spec = from_signature(source)
-    assert isinstance(spec, Spec)
+    spec = tensor_argument("x", from_signature(source), WIDE)
+    if given is not NoneType and not is_single(shape := scale_shape("scale", from_signature(given))):
+        raise ValueError(f"a given scale or amax must have one element, not {list(shape)}")
     if len(spec.shape) != 2:
         raise ValueError(f"x must be a matrix, not {list(spec.shape)}")
     parts = []

@@ -75,3 +75,13 @@ def test_quantizing_gemm_is_its_two_steps(of_x, of_weight, option):
     options = {option: torch.tensor(0.004, device=DEVICE) if option == "scale" else 1.5} if option else {}
     wanted = fp8_gemm(quantize(x, of_x, **options), weight.t(), bias=bias, out_dtype=x.dtype)
     assert torch.equal(quantizing_gemm(x, *weight, bias, of_x, **options), wanted)
+
+
+def test_malformed_calls():
+    x, cast = torch.ones(4, 8), Cast((1, WHOLE))
+    with pytest.raises(ValueError, match="must be a matrix"):
+        quantize_both(x[0], cast, cast)
+    with pytest.raises(TypeError, match="x is int32"):
+        quantize_both(x.int(), cast, cast)
+    with pytest.raises(ValueError, match="must have one element"):
+        quantize_both(x, cast, cast, amax=torch.ones(4, 1))
