@@ -37,6 +37,10 @@ class Converters(Backend):
         assert device.handle is not None
         gpu, grid = device.handle.index, (launched.blocks, 1, 1)
         function = driver.load(program, f"sm_{device.capability}", launched.name, gpu)
+        if launched.beside_gemm:
+            # A processor cannot change its split between L1 and shared memory while a kernel runs on it.
+            split = driver.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            driver.checked(driver.cuda.cuFuncSetAttribute(function, split, 100))
         return driver.launcher(function, gpu, grid, launched.threads, overlapped=device.capability >= 90)
 
     def quantize(self, request: QuantizeRequest, device: Device) -> Iterable[Offer]:

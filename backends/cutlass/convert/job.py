@@ -22,6 +22,7 @@ class Pass(NamedTuple):
     name: str
     blocks: int
     threads: int
+    beside_gemm: bool = False  # so brief that the next GEMM should be resident and prefetching meanwhile
 
 
 @dataclass(frozen=True, slots=True)

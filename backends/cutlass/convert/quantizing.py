@@ -86,17 +86,17 @@ def _segments(source: Layout, result: Result, device: Device) -> Job | None:
     if scans and not (_is_dense(source) and source.nbytes <= SCANNED_BYTES):
         return None
 
-    # With work for every processor, each thread keeps several loads in flight. With less, one is quickest.
+    # With work for every processor, each thread keeps two loads in flight. With less, one is quickest.
     busy = rows * columns >= device.processors * MOST_LANES * CHUNK
     most_chunks = (16 if in_whole_chunks(source) else 8) // source.dtype.itemsize
     if scans:
-        chunks, lanes = 1, MOST_LANES if source.nbytes > 32 << 10 else MOST_LANES // 2
+        chunks, lanes = 1, MOST_LANES // 2  # which leaves registers for a GEMM
     elif width:
         chunks = 1 + busy
         lanes = width // (CHUNK * chunks)
     else:
         in_row = ceil_div(min(columns, 4096) if preset else columns, CHUNK)
-        chunks = min(8 // source.dtype.itemsize if busy else 1, _power_of_two(ceil_div(in_row, WARP)))
+        chunks = min(1 + busy, _power_of_two(ceil_div(in_row, WARP)))
         chunks = max(chunks, min(_power_of_two(ceil_div(in_row, MOST_LANES // 2)), most_chunks))
         lanes = ceil_div(in_row, chunks)
         lanes = (
@@ -113,11 +113,17 @@ def _segments(source: Layout, result: Result, device: Device) -> Job | None:
     time_us = pass_us(source.nbytes + rows * columns, blocks, device)
     if scans:
         time_us += ceil_div(blocks, device.processors) * source.nbytes / BYTES_PER_US_OF_PROCESSOR
+    # BESIDE_GEMM changes no code, but gives each setting of the pass a function of its own.
     program = program_for(
-        "segments", source, FIRST_FORMAT=FP8.index(result.request.data.dtype), CHUNKS=chunks, SCANS=scans
+        "segments",
+        source,
+        FIRST_FORMAT=FP8.index(result.request.data.dtype),
+        CHUNKS=chunks,
+        SCANS=scans,
+        BESIDE_GEMM=not busy,
     )
     fields = _fields(source, [result]) | {"across": across, "lanes": lanes}
-    return Job(program, (Pass("quantize_segments", blocks, threads),), time_us, fields)
+    return Job(program, (Pass("quantize_segments", blocks, threads, not busy),), time_us, fields)
 
 
 def _tiles(source: Layout, results: list[Result], device: Device) -> Job:

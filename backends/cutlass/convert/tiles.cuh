@@ -11,13 +11,18 @@ constexpr bool kFirstSpans = FirstScales::kSpansTiles, kSecondSpans = RESULTS ==
 // The two results' scales are joined by different warps.
 DEVICE int second_thread() { return threadIdx.x ^ kThreads / 2; }
 
+// Behind many tiles, the next kernel's waiting blocks would crowd onto the processors that are free first.
+DEVICE void let_next_start_if_small(const Params& p) {
+  if (p.down * p.across <= 128) let_next_kernel_start();
+}
+
 DEVICE void load_tile(SourcePatch& patch, const Params& p, Tile tile) {
   load_patch(patch, p.source, p.source_pitch, WHOLE_CHUNKS ? 1 : p.source_step, Place(tile, p.rows, p.columns));
 }
 
 // The blocks lie over the matrix as a grid, and move over it together, from the top to the bottom.
 KERNEL(kThreads, RESIDENT_BLOCKS) find_maxima(const Params p) {
-  let_next_kernel_start();
+  let_next_start_if_small(p);
   __shared__ FirstScales first;
   __shared__ SecondScales second;
   const int top = blockIdx.x / p.finders_across, left = blockIdx.x % p.finders_across;
@@ -51,7 +56,7 @@ DEVICE void write_result(const Params& p, const Result& result, Fp8Patch& bytes,
 }
 
 KERNEL(kThreads, RESIDENT_BLOCKS) quantize_tiles(const Params p) {
-  let_next_kernel_start();
+  let_next_start_if_small(p);
   __shared__ FirstScales first;
   __shared__ SecondScales second;
   // From the bottom up, since L2 holds what was read or written last.
