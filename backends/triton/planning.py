@@ -23,7 +23,9 @@ HOPPER_TILES = (
     Tile(16, 64, warps=4, stages=5, swap=True),
     Tile(32, 64, warps=4, stages=6, swap=True),
     Tile(64, 64, warps=4, stages=6),
+    Tile(64, 64, warps=4, stages=6, tma=True),
     Tile(64, 128, warps=4, stages=4, tma=True),
+    Tile(64, 128, warps=4, stages=3, tma=True),  # three fit a multiprocessor
     Tile(128, 128, warps=8, stages=5, tma=True),
     Tile(128, 128, warps=4, stages=3, twin=True, tma=True),
     Tile(128, 256, warps=8, stages=4, tma=True),
@@ -45,25 +47,25 @@ REGISTERS = 65536  # of one multiprocessor
 OTHER_REGISTERS = 40  # that a thread needs besides its sums
 
 # Fitted to an H100's times, in microseconds. Elsewhere they only rank this backend's own tiles.
-LAUNCH_US = 1.8
-TILE_US = 0.82  # filling the pipeline
-TMA_STEP_US = 0.025  # the waits of one step, which other programs on the multiprocessor can fill
-LOAD_STEP_US = 0.092  # the same without TMA
-SCALED_STEP_US = 0.043  # more of them, where scales and operands queue for the same loads
+LAUNCH_US = 1.9
+TILE_US = 0.63  # filling the pipeline
+TMA_STEP_US = 0.031  # the waits of one step, which other programs on the multiprocessor can fill
+LOAD_STEP_US = 0.054  # the same without TMA
+SCALED_STEP_US = 0.026  # more of them, where scales and operands queue for the same loads
 SPLIT_US = 0.99  # the second kernel
-FLOPS_PER_US = 2.5e7  # of one multiprocessor
-THROTTLING = 0.46  # how much slower the tensor cores get once a long kernel meets the power limit
-THROTTLING_US = 17.0
-PROMOTIONS_PER_US = 1.5e4  # fp32 additions of one warp
-TMA_BYTES_PER_US = 3.4e5  # from L2 into one multiprocessor
-LOAD_BYTES_PER_US = 2.4e5  # the same without TMA
-SCALE_LINES_PER_US = 1500.0  # cache lines from which one multiprocessor gathers scales
-STORE_BYTES_PER_US = 4.4e4
-PARTIAL_BYTES_PER_US = 2.7e6  # of the whole device, written and read again
-MEMORY_LATENCY_US = 0.47
-MEMORY_EFFICIENCY = 0.81
-CORNER = 3.4  # the norm that stands for the longer of two times which mostly overlap
-HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 12.0, 9.0, 7.0
+FLOPS_PER_US = 4.4e7  # of one multiprocessor
+THROTTLING = 1.4  # how much slower the tensor cores get once a long kernel meets the power limit
+THROTTLING_US = 3.3
+PROMOTIONS_PER_US = 2.6e4  # fp32 additions of one warp
+TMA_BYTES_PER_US = 5.6e5  # from L2 into one multiprocessor
+LOAD_BYTES_PER_US = 4.0e5  # the same without TMA
+SCALE_LINES_PER_US = 2900.0  # cache lines from which one multiprocessor gathers scales
+STORE_BYTES_PER_US = 1.0e5
+PARTIAL_BYTES_PER_US = 2.5e6  # of the whole device, written and read again
+MEMORY_LATENCY_US = 0.3
+MEMORY_EFFICIENCY = 0.83
+CORNER = 3.2  # the norm that stands for the longer of two times which mostly overlap
+HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 14.0, 9.0, 9.0
 
 
 class Schedule(NamedTuple):
