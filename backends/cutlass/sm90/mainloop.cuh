@@ -90,9 +90,10 @@ struct PromotingMultiplier {
   DEVICE void multiply_tile(Sums& sums, int blocks, Retire retire) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) clear(sums[slab]);
-    // The largest tiles have no cycle to spare for a loop's edge.
+    // Large tiles have no cycle to spare for a loop's edge, and in a long body ptxas leaves fewer
+    // register bank conflicts.
 #pragma unroll 1
-    for (; kSlabs > 1 && kGranule != 1 && blocks >= 2 * kBatch; blocks -= 2 * kBatch)
+    for (; kSlabs * kTileQ > 128 && kGranule != 1 && blocks >= 2 * kBatch; blocks -= 2 * kBatch)
       accumulate<kBatch>(sums, 0, true), accumulate<kBatch>(sums, 0, true);
 #pragma unroll 1
     for (; blocks >= kBatch; blocks -= kBatch) accumulate<kBatch>(sums, 0, true);

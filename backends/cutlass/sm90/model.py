@@ -1,11 +1,8 @@
 """The kernels and schedules that are worth an estimate for a request."""
 
 import functools
-import math
 import statistics
 from collections.abc import Iterator
-
-import torch
 
 from fp8dispatch.device import Device
 from fp8dispatch.layout import ALIGNED, ceil_div
@@ -87,7 +84,9 @@ def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tup
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
     m, n, blocks = problem.m, problem.n, ceil_div(problem.k, TILE_K)
     # Memory sets the pace here, so promotion is free. The weight's scales are read for each of its rows.
-    variant = variant._replace(sums="promoted" if variant.sums in ("fast", "promoted") else "blocks", by_lanes=True)
+    variant = variant._replace(
+        sums="promoted" if variant.sums in ("fast", "promoted") else "blocks", by_lanes=True
+    )
     fitting = next((width for width in STREAM_WIDTHS if m <= width), STREAM_WIDTHS[-1])
     for width in (fitting, *[STREAM_WIDTHS[-2]] * (STREAM_WIDTHS[-2] < m <= 128)):
         kernel = kernel_for(Tile("stream", 64, width), variant)
