@@ -194,6 +194,23 @@ def test_a_lora_adapter_trains_and_loads_again(tmp_path):
     assert torch.equal(logits(again), logits(model))
 
 
+def test_a_converted_model_takes_adapters_in_its_own_dtype(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = fp8dispatch.to_fp8_inference(tiny_model("llama").to(DEVICE))
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    assert {x.dtype for x in model.parameters() if x.requires_grad} == {BF16}
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_a_converted_model_writes_no_checkpoint_that_would_load_without_scales(tmp_path):
+    model = fp8dispatch.to_fp8_inference(tiny_model("llama"))
+    with pytest.raises(fp8dispatch.UnsupportedError, match="without their scales"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_the_meta_device(tmp_path):
     model = load(checkpoint_of(tmp_path, "mixtral").write(), device_map="meta")
     assert all(x.is_meta for x in model.state_dict().values())

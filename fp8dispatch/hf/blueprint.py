@@ -184,12 +184,12 @@ class Builder:
 
 
 def _linear(linear: nn.Linear, tensors: dict[str, Tensor], scheme: Scheme) -> nn.Module:
-    layer: Any = Float8InferenceLinear.from_quantized(
+    layer = Float8InferenceLinear.from_quantized(
         tensors["weight"],
         tensors["weight_scale"],
         linear.bias,
         input_scale=tensors.get("input_scale"),
         amax_limit=scheme.amax_limit,
     )
-    layer.compute_dtype = linear.weight.dtype  # or PEFT would round adapters to the weight's dtype
+    layer.compute_dtype = linear.weight.dtype
     return layer

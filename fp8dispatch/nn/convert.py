@@ -3,10 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
+from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import WIDE, names
 from fp8dispatch.layout import PLAIN_TENSORS
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, as_linear_config
@@ -100,7 +101,17 @@ def to_fp8_inference(
     for aliases, convert in chosen:
         scale = next((scales[name] for name in aliases if name in scales), None)
         model = _replace(model, aliases, convert, config, scale)
+    for module in model.modules() if chosen else ():
+        if hasattr(type(module), "base_model_prefix"):  # a model of transformers, but no wrapper of PEFT
+            vars(module)["save_pretrained"] = _refuse_to_save
     return model
+
+
+def _refuse_to_save(*args: Any, **options: Any) -> NoReturn:
+    raise UnsupportedError(
+        "from_pretrained would read this model's FP8 weights without their scales. Save its state_dict(), "
+        "and load that into a model converted in the same way"
+    )
 
 
 def to_fp8_training(model: nn.Module, config: LinearConfig | str = DEFAULT, skip: Skip = ()) -> nn.Module:

@@ -45,6 +45,7 @@ class Float8InferenceLinear(nn.Linear):
 
     weight_scale: Tensor
     input_scale: Tensor | None
+    compute_dtype: torch.dtype  # PEFT gives adapters this dtype; without it, the FP8 weight's
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class Float8InferenceLinear(nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = in_features, out_features
+        self.compute_dtype = dtype or torch.get_default_dtype()
         self.config = GemmConfig(scaling, fast_accum=fast_accum, backend=backend)
         if amax_limit is not None:
             sample = torch.empty(0, device="cpu")
@@ -134,7 +136,9 @@ class Float8InferenceLinear(nn.Linear):
         block = SCALINGS[GemmConfig(scaling).scaling][1]
         data, scale = quantize(linear.weight, granularity(block), dtype=E4M3)
         bias = None if linear.bias is None else linear.bias.detach()
-        return cls.from_quantized(data, scale, bias, scaling=scaling, **options)
+        layer = cls.from_quantized(data, scale, bias, scaling=scaling, **options)
+        layer.compute_dtype = linear.weight.dtype
+        return layer
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
