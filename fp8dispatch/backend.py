@@ -79,6 +79,7 @@ class Backend(ABC):
     # for the architecture, 2 a portable one, and 3 the reference.
     preference: int
     is_reference = False
+    takes_addresses = False  # its launches ask a tensor for nothing but `data_ptr()`
 
     def missing(self, device: Device) -> Missing | None:
         """What this machine lacks for the backend to run on `device`."""

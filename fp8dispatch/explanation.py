@@ -66,7 +66,7 @@ class Explanation:
         for verdict in self.verdicts:
             row: dict[str, Any] = {"backend": verdict.backend, "verdict": self._reason(verdict)}
             if route := verdict.route:
-                if self.device.timed:
+                if self.device.timed or verdict.tuned:
                     row |= {"device us": round(route.device_us, 1), "host us": round(route.host_us, 1)}
                 row["kernel"] = f"{route.offer.kernel} {route.offer.schedule}".strip()
                 row["copies and padding"] = "; ".join(route.staging.notes if route.staging else ()) or "none"
@@ -84,11 +84,10 @@ class Explanation:
                 if verdict.backend == self.forced
                 else f"passed over: {self.forced} is forced"
             )
+        timed = self.device.timed or verdict.tuned
         if verdict.backend == self.backend:
-            return "chosen: " + (
-                "the fastest by estimate" if self.device.timed else "the first that can serve"
-            )
-        return "slower by estimate" if self.device.timed else "later in the order of preference"
+            return "chosen: " + ("the fastest by estimate" if timed else "the first that can serve")
+        return "slower by estimate" if timed else "later in the order of preference"
 
     def __repr__(self) -> str:
         gemm = self.lowered.gemm

@@ -71,7 +71,7 @@ def fp8_gemm(
         return gemm_through_torch(arguments, options)
     state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        kinds = type(scale_a), type(scale_b), type(bias), type(out), type(out_scale)
+        kinds: object = type(scale_a), type(scale_b), type(bias), type(out), type(out_scale)
         plain = type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS
         seen = lookalikes(a.shape, b.shape, kinds, options, state) if plain else []
         plan = recognise(seen, arguments)

@@ -56,8 +56,7 @@ def build_plan(call: Call, checked: Checked, lowered: Lowered, device: Device) -
 
 
 def _takes_addresses(route: registry.Route) -> bool:
-    """Whether the route's kernel asks a tensor for nothing but `data_ptr()`."""
-    return getattr(registry.backends()[route.backend], "takes_addresses", False)
+    return registry.backends()[route.backend].takes_addresses
 
 
 def needs_dispatcher(signatures: tuple[Signature, ...]) -> bool:

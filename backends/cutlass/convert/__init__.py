@@ -25,7 +25,7 @@ OLDEST_CAPABILITY = 75  # that NVRTC 13 compiles for
 class Converters(Backend):
     """A backend with these kernels. Another vendor's overrides `check_converts` and `launcher`."""
 
-    takes_addresses = True  # its launches ask a tensor for nothing but `data_ptr()`
+    takes_addresses = True
 
     def check_converts(self, device: Device) -> None:
         if device.capability < OLDEST_CAPABILITY:
