@@ -252,6 +252,8 @@ def test_device_map_with_offloading(tmp_path, monkeypatch, place):
     model = load(folder, device_map=places | {"model.layers.1": place}, offload_folder=tmp_path / "offload")
     model.hf_device_map = getattr(model, "hf_device_map", places)
     assert all(x.is_meta for x in model.model.layers[1].parameters())
+    offloaded = model.model.layers[1].self_attn.q_proj
+    assert offloaded.weight is offloaded.weight
     assert torch.equal(logits(model), logits(load(folder, device_map={"": home})))
     assert_saves_the_same(model, checkpoint)
 

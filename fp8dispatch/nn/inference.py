@@ -144,7 +144,8 @@ class Float8InferenceLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The FP8 data, which refuses to be read or written as if it were the real weight."""
         data = self.quantized_weight().data
-        return data.as_subclass(StoredWeight) if type(data) in PLAIN_TENSORS else data
+        # A meta tensor has no values to guard, and transformers tells offloaded weights apart by identity.
+        return data.as_subclass(StoredWeight) if type(data) in PLAIN_TENSORS and not data.is_meta else data
 
     def quantized_weight(self) -> Quantized:
         """The ``[N, K]`` data and its scales."""
