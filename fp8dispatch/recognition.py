@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fp8dispatch.layout import ALIGNED
-from fp8dispatch.plan import PLANS_KEPT, Plan, cached_plan
+from fp8dispatch.plan import PLANS_KEPT, Plan
 from fp8dispatch.private import tensor_guard
 
 LOOKALIKES_KEPT = 8
@@ -49,9 +49,3 @@ def remember(seen: list[Seen], arguments: tuple[Any, ...], plan: Plan) -> None:
     # A guard never passes one tensor that is given twice.
     if gcd(ALIGNED, *map(_address, tensors)) == ALIGNED and len(set(map(id, tensors))) == len(tensors):
         seen[:] = Seen(tensors_of, tensor_guard(tensors), plan), *seen[: LOOKALIKES_KEPT - 1]
-
-
-def forget_plans() -> None:
-    """Make every call plan anew."""
-    lookalikes.cache_clear()
-    cached_plan.cache_clear()

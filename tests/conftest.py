@@ -5,12 +5,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fp8dispatch import ranking, recognition, registry
+from fp8dispatch import plan, quantization, ranking, recognition, registry
 from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.settings import BACKEND, CHECK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # a program from NVRTC's own cache comes without its report
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -31,8 +33,10 @@ def default_settings(monkeypatch, tmp_path_factory):
 
 
 def forget_plans():
-    recognition.forget_plans()
+    recognition.lookalikes.cache_clear()
+    plan.cached_plan.cache_clear()
     grouped_plan.cached_plan.cache_clear()
+    quantization._plan.cache_clear()
 
 
 @pytest.fixture

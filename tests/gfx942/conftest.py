@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8dispatch import explanation, plan, quantization, recognition, registry
+from fp8dispatch import explanation, plan, quantization, registry
 from fp8dispatch.backend import Backend
 from fp8dispatch.device import described
 from tests import support
+from tests.conftest import forget_plans
 from tests.gfx942 import toolchain
 from tests.gfx942.stand_in import StandIn, build_libraries
 
@@ -56,8 +57,3 @@ def gpu(stand_in, device, monkeypatch):
     forget_plans()
     yield stand_in
     forget_plans()
-
-
-def forget_plans():
-    recognition.forget_plans()
-    quantization._plan.cache_clear()
