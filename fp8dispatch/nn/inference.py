@@ -143,7 +143,7 @@ class Float8InferenceLinear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The FP8 data, which refuses to be read or written as if it were the real weight."""
-        data = self.quantized_weight().data
+        data: Any = self._parameters["weight"]
         # A meta tensor has no values to guard, and transformers tells offloaded weights apart by identity.
         return data.as_subclass(StoredWeight) if type(data) in PLAIN_TENSORS and not data.is_meta else data
 
