@@ -11,8 +11,8 @@ from bench.results import Record
 from bench.targets import speedup
 
 SERIES = {
-    ("baseline", False): ("the eight weights", "o", "tab:blue"),
-    ("baseline", True): ("the eight weights, fast", "^", "tab:green"),
+    ("baseline", False): ("baseline weights", "o", "tab:blue"),
+    ("baseline", True): ("baseline weights, fast", "^", "tab:green"),
     ("heldout", False): ("other layers", "x", "tab:orange"),
     ("heldout", True): ("other layers, fast", "+", "tab:red"),
 }

@@ -13,7 +13,7 @@ from bench import targets
 from bench.results import Record, load
 
 TITLES = {
-    "baseline": "The eight weights",
+    "baseline": "Baseline weights",
     "heldout": "Other models' layers, odd M",
     "wgrad": "The weight gradient",
     "spaced": "Few rows, with a torch kernel between the calls",
