@@ -76,7 +76,8 @@ def test_each_family_on_other_gpus(target, tmp_path):
 @pytest.mark.parametrize("target", ["sm89", "sm100", "sm120", "gfx942", "gfx950"])
 def test_mixed_formats_in_fine_blocks_on_other_gpus(target, tmp_path):
     (variant,) = variants(target, Case(1, 64, 256, "blocks_of_32", (E5M2, E4M3)))
-    check(variant, target, tmp_path, r"mma\S*(e4m3\.e5m2|f8f6f4)|v_mfma_f32_\w+(fp8|bf8|f8f6f4)")
+    # On AMD they are widened, since Triton 3.6 swaps the two formats there.
+    check(variant, target, tmp_path, r"mma\S*(e4m3\.e5m2|f8f6f4)|v_mfma_f32_\w+bf16")
 
 
 @pytest.mark.parametrize(
