@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import triton
+from cuda.bindings import nvrtc
 
 from fp8dispatch_backends import arguments
 from fp8dispatch_backends.cutlass import compiler
@@ -21,6 +22,7 @@ TYPES = [
     (E4M3, E5M2, FP16, True),
     (E5M2, E5M2, E4M3, False),
 ]
+TUNED_NVRTC = 13, 0  # that of torch's CUDA 13.0 builds, and of .ci/run
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 
 
@@ -53,10 +55,13 @@ def test_kernel_compiles_to_what_it_means(kernel, tmp_path):
     p, q = (str(x).split("_")[1][:4].upper() for x in kernel.variant[:2][:: 1 if kernel.tiled else -1])
     assert set(re.findall(r"\w+MMA\S*", code)) == {f"QGMMA.64x{kernel.tile.q}x32.F32.{p}.{q}"}
     assert "UTMALDG" in code
-    assert " 0 bytes spill stores" in report
     assert "(C75" not in report  # ptxas's notes that it serialised wgmmas or ignored setmaxnreg
     if kernel.warpgroups == 2:  # with fewer, the math warps would wait for ever for their registers
         assert "Used 168 registers" in report
+    spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
+    if spilled and nvrtc.nvrtcVersion()[1:] != TUNED_NVRTC:
+        pytest.xfail(f"this NVRTC spills {spilled} bytes; the registers are budgeted for {TUNED_NVRTC}")
+    assert spilled == 0
 
 
 def test_every_tile_fits_shared_memory():
