@@ -11,7 +11,7 @@ from fp8dispatch.grouped.gradients import grad_bias, grad_input, grad_weight
 from fp8dispatch.grouped.ops import check_tensors, multiply
 from fp8dispatch.grouped.quantization import dequantize_rows, quantize_matrices, quantize_rows
 from fp8dispatch.nn.config import config_of_call
-from fp8dispatch.nn.gradients import _apply, _refuse_gradients, _refuse_second_order
+from fp8dispatch.nn.gradients import apply_function, refuse_gradients, refuse_second_order
 from fp8dispatch.ops import wants_gradient
 
 
@@ -21,15 +21,17 @@ def through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
     checked = call.checked
     a, b, scale_a, scale_b, bias, out, out_scale, offsets = tensors
     if out is not None or out_scale is not None:
-        _refuse_gradients(Call._fields, tensors, "with out= or an FP8 output")
+        refuse_gradients(Call._fields, tensors, "with out= or an FP8 output")
     stored = [x if x is not None and x.dtype in FP8 else None for x in (a, b, bias)]
-    _refuse_gradients(("a", "b", "bias", "scale_a", "scale_b"), (*stored, scale_a, scale_b))
+    refuse_gradients(("a", "b", "bias", "scale_a", "scale_b"), (*stored, scale_a, scale_b))
     blocks = checked.block_a, checked.block_b
     options = checked.out_dtype, *options[1:-1], PAIRED_A | PAIRED_B  # the shapes have been judged
     if any(x is not None and wants_gradient(x) for x in (a, b, bias)):
         scale_a, scale_b = (_on_device(scale, a) for scale in (scale_a, scale_b))
         per_group = call.first.scale_a is not call.whole.scale_a
-        return _apply(_GroupedGemm, a, b, bias, scale_a, scale_b, offsets, (*blocks, per_group), options)
+        return apply_function(
+            _GroupedGemm, a, b, bias, scale_a, scale_b, offsets, (*blocks, per_group), options
+        )
     operands = _quantized(a, b, scale_a, scale_b, offsets, blocks)
     return multiply((*operands, bias, out, out_scale, offsets), options)
 
@@ -80,7 +82,7 @@ class _GroupedGemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
+        refuse_second_order()
         a, scale_a, b, scale_b, offsets = ctx.saved_tensors
         gemm = config_of_call(ctx.scaling or "rowwise", False, None).grad_input
         assert gemm is not None

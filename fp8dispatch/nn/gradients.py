@@ -43,7 +43,7 @@ def linear(
     wanted = wants_gradient(x), wants_gradient(weight)
     if bias is not None:
         wants_gradient(bias)  # which refuses a tangent
-    y = _apply(_Linear, as_rows(x), weight, bias, config, dtype, *wanted, save_weight)
+    y = apply_function(_Linear, as_rows(x), weight, bias, config, dtype, *wanted, save_weight)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -88,7 +88,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
+        refuse_second_order()
         x, x_scale, weight, weight_scale = ctx.saved_tensors
         config, (x_dtype, weight_dtype, bias_dtype) = ctx.config, ctx.dtypes
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
@@ -143,10 +143,10 @@ def frozen_gemm(
         operands: The ``(a, b, scale_a, scale_b, bias)`` that are multiplied.
         options: Those of `Call`.
     """
-    _refuse_gradients(("a", "b"), [x if x.dtype in FP8 else None for x in operands[:2]])
-    _refuse_gradients(("scale_a", "scale_b"), operands[2:4])
+    refuse_gradients(("a", "b"), [x if x.dtype in FP8 else None for x in operands[:2]])
+    refuse_gradients(("scale_a", "scale_b"), operands[2:4])
     stored = (None if x is None else x.detach() for x in operands[:4])
-    return _apply(_Frozen, a, b, operands[4], *stored, options)
+    return apply_function(_Frozen, a, b, operands[4], *stored, options)
 
 
 class _Frozen(torch.autograd.Function):
@@ -171,7 +171,7 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_second_order()
+        refuse_second_order()
         a, scale_a, b, scale_b = ctx.saved_tensors
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[0]:
@@ -200,9 +200,9 @@ def differentiable_gemm(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> T
     a, b, scale_a, scale_b, bias, out, out_scale = tensors
     out_dtype, _, scaling, fast_accum, backend, _ = options
     if out is not None or out_scale is not None:
-        _refuse_gradients(Call._fields, tensors, "with out= or an FP8 output")
+        refuse_gradients(Call._fields, tensors, "with out= or an FP8 output")
     if bias is not None and bias.dtype in FP8:
-        _refuse_gradients(("bias",), (bias,))
+        refuse_gradients(("bias",), (bias,))
     if a.dtype in WIDE and b.dtype in WIDE:
         config = config_of_call(scaling or "rowwise", bool(fast_accum), backend)
         row = bias if bias is None or bias.dim() == 1 else bias[0]
@@ -211,7 +211,7 @@ def differentiable_gemm(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> T
     return frozen_gemm(wide_a, wide_b, (a, b, scale_a, scale_b, bias), options)
 
 
-def _apply(function: type[torch.autograd.Function], *arguments: Any) -> Tensor:
+def apply_function(function: type[torch.autograd.Function], *arguments: Any) -> Tensor:
     if not any(isinstance(x, Tensor) and wants_gradient(x) for x in arguments[:3]):
         return function.forward(_Unrecorded(), *arguments)
     if in_func_transform():
@@ -228,7 +228,7 @@ class _Unrecorded:
         """Nothing will ask for them."""
 
 
-def _refuse_gradients(names: Any, tensors: Any, where: str = "for FP8 data or scales") -> None:
+def refuse_gradients(names: Any, tensors: Any, where: str = "for FP8 data or scales") -> None:
     for name, tensor in zip(names, tensors, strict=False):
         if isinstance(tensor, Tensor) and wants_gradient(tensor):
             raise UnsupportedError(
@@ -237,7 +237,7 @@ def _refuse_gradients(names: Any, tensors: Any, where: str = "for FP8 data or sc
             )
 
 
-def _refuse_second_order() -> None:
+def refuse_second_order() -> None:
     # `once_differentiable` would let a gradient penalty lose its terms in silence.
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise UnsupportedError(
