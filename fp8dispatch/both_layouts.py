@@ -1,6 +1,7 @@
 """`quantize_both`: a matrix and its transpose in FP8, as the three GEMMs of a training step need them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import NoneType
@@ -30,6 +31,9 @@ class Cast(NamedTuple):
         Block  # over the result itself, as in `grid.SCALINGS`: (1, WHOLE) is one scale for each of its rows
     )
     dtype: torch.dtype | None = None  # None: the device's own e4m3
+
+
+Casts = tuple[Cast | None, Cast | None]  # of the plain result, and of the transposed one
 
 
 def quantize_both(
@@ -105,6 +109,22 @@ def _plan(
     with current(device):
         run = quantizer(replace(parts[0], transposed=parts[1] if parts[1:] else None), device)
     return on_device((lambda x, preset: run(x, convert(preset))) if convert else run, device)
+
+
+def operands_plan(
+    first: Signature, of_first: Casts, second: Signature, scale: Signature, of_second: Casts
+) -> Callable[[Tensor, Tensor, Tensor | None], list[list[Tensor] | None]]:
+    """`quantize_both` of two matrices, the second with a `scale`, as four lists of data and scales."""
+    run_first = any(of_first) and _plan(first, signature(None), *of_first, False, False)
+    run_second = any(of_second) and _plan(second, scale, *of_second, False, False)
+    starts = itertools.count(0, 2)
+    places = [cast and slice(start := next(starts), start + 2) for cast in (*of_first, *of_second)]
+
+    def run(x: Tensor, y: Tensor, preset: Tensor | None) -> list[list[Tensor] | None]:
+        results = (run_first(x, None) if run_first else []) + (run_second(y, preset) if run_second else [])
+        return [place and results[place] for place in places]
+
+    return run
 
 
 def _casts(block: Sequence[int] | None, dtype: Any, transposed_block: Any, transposed_dtype: Any) -> Any:

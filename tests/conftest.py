@@ -5,8 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fp8dispatch import plan, quantization, ranking, recognition, registry
+from fp8dispatch import both_layouts, plan, quantization, ranking, recognition, registry
 from fp8dispatch.grouped import plan as grouped_plan
+from fp8dispatch.nn import steps
 from fp8dispatch.settings import BACKEND, CHECK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -37,6 +38,8 @@ def forget_plans():
     plan.cached_plan.cache_clear()
     grouped_plan.cached_plan.cache_clear()
     quantization._plan.cache_clear()
+    both_layouts._plan.cache_clear()
+    steps.cached_steps.cache_clear()
 
 
 @pytest.fixture

@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from fp8dispatch.arguments import Call
-from fp8dispatch.both_layouts import quantize_both
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FP8, WIDE
-from fp8dispatch.gemm import fp8_gemm
-from fp8dispatch.grid import WHOLE
-from fp8dispatch.nn.config import GemmConfig, LinearConfig, casts, config_of_call, shares_weight
+from fp8dispatch.nn.config import LinearConfig, config_of_call
 from fp8dispatch.nn.gather import GatheredWeight
-from fp8dispatch.nn.tokens import quantize_tokens, weight_gradient
+from fp8dispatch.nn.sharing import saved_input
+from fp8dispatch.nn.steps import backward_steps, forward_steps, steps_for
 from fp8dispatch.ops import define, gemm_through_torch, wants_gradient
 from fp8dispatch.private import any_autocast, in_func_transform
-from fp8dispatch.quantization import Quantized, dequantize
+from fp8dispatch.quantization import dequantize
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -40,48 +38,38 @@ def linear(
     save_weight: bool,
 ) -> Tensor:
     """``x @ weight.T + bias`` in `dtype`, with each of its three GEMMs as `config` says."""
-    wanted = wants_gradient(x), wants_gradient(weight)
+    for_input, for_weight = wants_gradient(x), wants_gradient(weight)
     if bias is not None:
         wants_gradient(bias)  # which refuses a tangent
-    y = apply_function(_Linear, as_rows(x), weight, bias, config, dtype, *wanted, save_weight)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    shared = saved_input(x, config.grad_weight) if for_weight else None
+    options = config, dtype, for_input, for_weight, save_weight, shared
+    if x.dim() == 2:
+        return apply_function(_Linear, x, weight, bias, options)
+    y = apply_function(_Linear, as_rows(x), weight, bias, options)
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 class _Linear(torch.autograd.Function):
     """Each tensor is the operand of two GEMMs, which sum over different axes, and is read once for both."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        config: LinearConfig,
-        dtype: torch.dtype,
-        for_input: bool,
-        for_weight: bool,
-        save_weight: bool,
-    ) -> Tensor:
-        x_cast, weight_cast = casts(config.forward)
-        if isinstance(weight, GatheredWeight):
-            weight8: Quantized | None = Quantized(weight.fp8, weight.scale)
-            weight8_t = None
-        else:
-            later = casts(config.grad_input)[1] if for_input and save_weight else None
-            weight8, weight8_t = quantize_both(weight, weight_cast, later)
-        x8, x8_t = quantize_tokens(x, x_cast, casts(config.grad_weight)[1] if for_weight else None)
-
-        # With the scale of a whole tensor at hand, backward need not search for the maximum again.
-        known = weight_cast is not None and weight_cast.block == (WHOLE, WHOLE)
-        weight_scale = weight8.scale if weight8 and known and shares_weight(config) else None
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor:
+        config, dtype, for_input, for_weight, save_weight, shared = options
+        gathered = (weight.fp8, weight.scale) if isinstance(weight, GatheredWeight) else None
+        earlier = None if shared is None else shared.get()
+        wanted = gathered is None, for_weight and earlier is None, for_input and save_weight
+        steps = steps_for(forward_steps, (x, bias, *(gathered or (weight,))), config, dtype, *wanted)
+        x8, x8_t, weight8, weight8_t = steps.quantize(x, weight, None)
+        if shared is not None and x8_t:
+            shared.set(x8_t)
+        weight8 = gathered or weight8
         ctx.save_for_backward(
-            *(x8_t or (x if for_weight else None, None)),
-            *(weight8_t or (weight if for_input else None, weight_scale)),
+            *(earlier or x8_t or (x if for_weight else None, None)),
+            *(weight8_t or (weight if for_input else None, weight8[1] if steps.keeps_scale else None)),
         )
-        ctx.config, ctx.dtypes = config, (x.dtype, weight.dtype, None if bias is None else bias.dtype)
-        ctx.in_features = x.shape[1]
-        if x8 and weight8 and config.forward:
-            return _product(x8, weight8, config.forward, dtype, bias)
+        ctx.call = config, x.dtype, weight.dtype, None if bias is None else bias.dtype, x.shape[1]
+        if steps.output is not None:
+            return steps.output(x8, weight8, bias)
         return torch.nn.functional.linear(
             x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         )
@@ -90,43 +78,32 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
         x, x_scale, weight, weight_scale = ctx.saved_tensors
-        config, (x_dtype, weight_dtype, bias_dtype) = ctx.config, ctx.dtypes
+        config, x_dtype, weight_dtype, bias_dtype, in_features = ctx.call
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
-        grad8, grad8_t = quantize_tokens(
-            grad,
-            casts(config.grad_input)[0] if for_input else None,
-            casts(config.grad_weight)[0] if for_weight else None,
+        if isinstance(weight, GatheredWeight) and config.grad_input is not None:
+            weight_scale, weight = weight.scale.t(), weight.fp8.t()
+        steps = steps_for(
+            backward_steps,
+            (grad, x, x_scale, weight, weight_scale),  # a hook may have given those back in other layouts
+            config,
+            x_dtype if for_input else None,
+            weight_dtype if for_weight else None,
+            for_input and weight.dtype in WIDE,
+            for_weight and x.dim() == 1,
+            (*grad.shape, in_features),
         )
+        grad8, grad8_t, _, weight8_t = steps.quantize(grad, weight, weight_scale)
         grad_x = grad_weight = None
         if grad8:
-            grad_x = _product(grad8, _transposed(weight, weight_scale, config), config.grad_input, x_dtype)
-            del grad8
+            grad_x = steps.grad_input(grad8, weight8_t or (weight, weight_scale), None)
+            del grad8, weight8_t
         elif for_input:
             grad_x = grad @ weight.to(grad.dtype)
         if grad8_t:
-            shape = grad.shape[0], grad.shape[1], ctx.in_features
-            grad_weight = weight_gradient(
-                grad8_t, Quantized(x, x_scale), shape, config.grad_weight, weight_dtype
-            )
+            grad_weight = steps.grad_weight(grad8_t, (x, x_scale), None)
         elif for_weight:
             grad_weight = grad.t() @ x.to(grad.dtype)
-        grad_bias = _bias_gradient(grad, bias_dtype) if for_bias else None
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None
-
-
-def _product(
-    a: Quantized, b: Quantized, gemm: GemmConfig, dtype: torch.dtype, bias: Tensor | None = None
-) -> Tensor:
-    return fp8_gemm(a, b.t(), bias=bias, out_dtype=dtype, fast_accum=gemm.fast_accum, backend=gemm.backend)
-
-
-def _transposed(saved: Tensor, scale: Any, config: LinearConfig) -> Any:
-    """The FP8 weight as [K, N], from whatever forward saved."""
-    if isinstance(saved, GatheredWeight):
-        return Quantized(saved.fp8, saved.scale).t()
-    if saved.dtype in FP8:
-        return Quantized(saved, scale)
-    return quantize_both(saved, None, casts(config.grad_input)[1], scale=scale)[1]
+        return grad_x, grad_weight, _bias_gradient(grad, bias_dtype) if for_bias else None, None
 
 
 def _bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:

@@ -30,7 +30,11 @@ def quantize_tokens(x: Tensor, plain: Cast | None, transposed: Cast | None) -> t
 
 
 def weight_gradient(
-    grad_t: Quantized, x_t: Quantized, shape: tuple[int, int, int], gemm: GemmConfig, dtype: torch.dtype
+    grad_t: Sequence[Tensor],
+    x_t: Sequence[Tensor],
+    shape: tuple[int, int, int],
+    gemm: GemmConfig,
+    dtype: torch.dtype,
 ) -> Tensor:
     """``grad.T @ x`` for a layer whose forward GEMM has the `shape` (M, N, K)."""
     a, b = casts(gemm)

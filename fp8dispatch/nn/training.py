@@ -19,7 +19,7 @@ DEFAULT = LinearConfig()
 class Float8Linear(nn.Linear):
     """`nn.Linear` with ordinary parameters, whose three GEMMs run in FP8 as `config` says.
 
-    Nothing is kept from one call to the next: every scale comes from the tensor at hand.
+    It keeps no values from one call to the next: every scale comes from the tensor at hand.
     """
 
     def __init__(
