@@ -1,5 +1,8 @@
+import contextlib
 import os
+import pkgutil
 import uuid
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,3 +55,49 @@ def plant(monkeypatch):
     monkeypatch.setattr(registry, "_failed", {})
     yield register
     forget_plans()
+
+
+@pytest.fixture
+def fake_cuda(monkeypatch):
+    """CUDA's graphs and events for the benchmarks' clock. Every replay takes a millisecond."""
+    now = [0]
+
+    class Graph:
+        def capture_begin(self, pool): ...
+        def capture_end(self): ...
+        def replay(self):
+            now[0] += 1
+
+    class Event:
+        def __init__(self, enable_timing): ...
+        def record(self):
+            self.time = now[0]
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    replaced = {
+        "CUDAGraph": Graph,
+        "Event": Event,
+        "stream": contextlib.nullcontext,
+        "is_available": lambda: True,
+    }
+    replaced |= {
+        "current_stream": lambda: SimpleNamespace(device=torch.device("cpu")),
+        "max_memory_allocated": lambda: 3e6,
+    }
+    for name in "Stream", "synchronize", "graph_pool_handle", "reset_peak_memory_stats", "memory_allocated":
+        replaced[name] = int
+    for name, value in replaced.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The jobs of a benchmark's processes run here, one after the other."""
+
+    def run(function, jobs, seconds, out):
+        for job in jobs:
+            yield from pkgutil.resolve_name(function)(contextlib.nullcontext, *job)
+
+    monkeypatch.setattr("bench.processes.run", run)

@@ -1,6 +1,5 @@
 """The benchmark on a CPU: CUDA's graphs and events, and the peers' libraries, are replaced."""
 
-import contextlib
 import json
 import os
 import subprocess
@@ -83,35 +82,7 @@ def new_scaled_mm(a, b, scale_a, recipe_a, scale_b, recipe_b, output_dtype=torch
 
 
 @pytest.fixture
-def no_gpu(monkeypatch):
-    """Every replay takes a millisecond."""
-    now = [0]
-
-    class Graph:
-        def capture_begin(self, pool): ...
-        def capture_end(self): ...
-        def replay(self):
-            now[0] += 1
-
-    class Event:
-        def __init__(self, enable_timing): ...
-        def record(self):
-            self.time = now[0]
-
-        def elapsed_time(self, end):
-            return end.time - self.time
-
-    replaced = {
-        "CUDAGraph": Graph,
-        "Event": Event,
-        "stream": contextlib.nullcontext,
-        "is_available": lambda: True,
-    }
-    replaced |= {"current_stream": lambda: SimpleNamespace(device=CPU), "max_memory_allocated": lambda: 3e6}
-    for name in "Stream", "synchronize", "graph_pool_handle", "reset_peak_memory_stats", "memory_allocated":
-        replaced[name] = int
-    for name, value in replaced.items():
-        monkeypatch.setattr(torch.cuda, name, value)
+def no_gpu(fake_cuda, monkeypatch):
     monkeypatch.setattr(timing, "REPLAY_US", 1)
     monkeypatch.setattr(measure, "HOST_CALLS", 2)
     monkeypatch.setattr("bench.floor.read", lambda *arguments: None)

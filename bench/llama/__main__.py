@@ -1,66 +1,27 @@
-"""Contenders compile at the same time, each in its own process, and are then timed in turns."""
+"""Times Llama-3-8B. Each contender and suite compiles in a process of its own, and is timed alone."""
 
 import argparse
-import json
 import multiprocessing
-import os
 import statistics
-import traceback
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+import time
 from pathlib import Path
 
-from bench.llama import CONTENDERS, LAYERS, SUITES, worker
+from tabulate import tabulate
+
+from bench import processes
+from bench.llama import CONTENDERS, LAYERS, SUITES
 
 
-class Suite:
-    """Starts to build and compile as soon as it is made."""
+def summary(medians: dict[str, dict[str, float]], contenders: list[str]) -> str:
+    def cell(values: dict[str, float], name: str) -> str:
+        if name not in values:
+            return "no result"
+        return f"{values[name]:.2f}" + (
+            f" ({values[name] / values['bf16']:.3f}x)" if "bf16" in values else ""
+        )
 
-    def __init__(self, name: str, layers: int, options: argparse.Namespace) -> None:
-        self.name, self.layers, self.options = name, layers, options
-        context = multiprocessing.get_context("spawn")
-        self.processes = {x: ProcessPoolExecutor(1, context) for x in options.contenders}
-        self.built = {x: process.submit(worker.build, x, layers) for x, process in self.processes.items()}
-        self.prepared = {
-            row: {x: process.submit(worker.prepare, row) for x, process in self.processes.items()}
-            for row in SUITES[name]
-        }
-
-    def run(self) -> None:
-        from bench.timing import turns
-
-        sizes = self.results("build", self.built)
-        if self.name == "eager":
-            self.record("weight memory", "GB", {x: [size / 1e9] for x, size in sizes.items()})
-        wait([future for futures in self.prepared.values() for future in futures.values()])
-        for row, futures in self.prepared.items():
-            rates: dict[str, list[float]] = {x: [] for x in self.results(row, futures)}
-            for order in turns(list(rates), self.options.rounds):
-                for x in order:
-                    rates[x] += self.results(row, {x: self.processes[x].submit(worker.measure, row)}).values()
-            self.record(row, "tokens/s", rates)
-        for process in self.processes.values():
-            process.shutdown(wait=not self.options.overlap)
-
-    def results(self, row: str, futures: dict[str, Future[float]]) -> dict[str, float]:
-        """Those of the contenders that did not fail."""
-        for x, future in futures.items():
-            if error := future.exception():
-                print(f"{row}: {x} failed: {str(error)[:200]}", flush=True)
-                self.write(row=row, contender=x, error="".join(traceback.format_exception(error)))
-        return {x: future.result() for x, future in futures.items() if not future.exception()}
-
-    def record(self, row: str, unit: str, values: dict[str, list[float]]) -> None:
-        medians = {x: statistics.median(own) for x, own in values.items() if own}
-        cells = [
-            f"{x} {value:.2f}" + (f" ({value / medians['bf16']:.3f}x)" if "bf16" in medians else "")
-            for x, value in medians.items()
-        ]
-        print(f"{row}, {self.layers} of {LAYERS} layers, {unit}: {', '.join(cells)}", flush=True)
-        self.write(row=row, unit=unit, values=values)
-
-    def write(self, **fields: object) -> None:
-        with self.options.out.open("a", encoding="utf-8") as file:
-            print(json.dumps({"layers": self.layers} | fields), file=file)
+    rows = [[row, *(cell(values, x) for x in contenders)] for row, values in medians.items()]
+    return tabulate(rows, ["", *contenders])
 
 
 def main() -> None:
@@ -68,17 +29,30 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["bf16", "rowwise", "torchao"])
     parser.add_argument("--layers", type=int, default=LAYERS)
-    parser.add_argument("--compiled-layers", type=int, help="for the compiled suites, in place of --layers")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--overlap", action="store_true", help="compile later suites while one is timed")
+    parser.add_argument("--models", type=int, default=3, help="on the GPU at once; one takes up to 18 GB")
+    parser.add_argument("--seconds", type=float, default=600, help="after which the run is cut short")
     parser.add_argument("--out", type=Path, default=Path("llama.jsonl"))
     options = parser.parse_args()
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the processes already fill the cores
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    compiled = options.compiled_layers or options.layers
-    suites = (Suite(x, options.layers if x == "eager" else compiled, options) for x in options.suites)
-    for suite in list(suites) if options.overlap else suites:
-        suite.run()
+    room, start = multiprocessing.get_context("spawn").Semaphore(options.models), time.monotonic()
+    jobs = [
+        (contender, suite, options.layers, options.rounds, room)
+        for suite in options.suites
+        for contender in options.contenders
+        if (contender, suite) != ("torchao-untuned", "eager")  # it differs from torchao only when compiled
+    ]
+    medians: dict[str, dict[str, float]] = {}
+    for record in processes.run("bench.llama.worker:run", jobs, options.seconds, options.out):
+        if "error" in record:
+            result = f"failed: {record['error'].strip()[-400:]}"
+        else:
+            median = statistics.median(record["values"])
+            medians.setdefault("{row}, {unit}".format(**record), {})[record["contender"]] = median
+            result = f"{median:.2f} {record['unit']}"
+        print(
+            f"{time.monotonic() - start:3.0f} s  {record['row']}, {record['contender']}: {result}", flush=True
+        )
+    print(f"\n{options.layers} of {LAYERS} layers\n{summary(medians, options.contenders)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,59 @@
-"""What a contender's process is asked to do. torch is imported there, not by the process that asks."""
+"""What the process of one contender and suite does."""
 
+import contextlib
+import gc
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
-_state: dict[str, Any] = {}
+import torch
+
+from bench.llama import SUITES, workloads
+from bench.processes import Record, Turn
+
+REHEARSED_LAYERS = 2  # the second one reads a compiled layer's result
 
 
-def build(contender: str, layers: int) -> float:
-    """The bytes of the weights."""
-    import torch
+def run(
+    alone: Turn,
+    contender: str,
+    suite: str,
+    layers: int,
+    rounds: int,
+    room: contextlib.AbstractContextManager[Any],
+) -> Iterator[Record]:
+    """Compile on a small model, and hold `room` only while the whole one is on the GPU."""
+    device, rows = torch.cuda.current_stream().device, list(SUITES[suite])
 
-    from bench.llama import workloads
+    def record(row: str, **fields: object) -> Record:
+        return {"row": row, "contender": contender, "layers": layers, **fields}
 
-    torch.set_grad_enabled(False)
-    _state["model"] = workloads.build(contender, layers)
-    torch.cuda.empty_cache()  # for the other contenders
-    return workloads.weight_bytes(_state["model"])
+    def each_row(model: Any, timed: bool) -> Iterator[Record]:
+        if timed and suite == "eager":
+            yield record("weight memory", unit="GB", values=[workloads.weight_bytes(model) / 1e9])
+        for row in tuple(rows):
+            try:
+                work = workloads.ROWS[row](model)
+                with alone() if timed else contextlib.nullcontext():
+                    work.tokens_a_second()  # warms up, and outlasts what the others have queued
+                    if timed:
+                        yield record(
+                            row, unit="tokens/s", values=[work.tokens_a_second() for _ in range(rounds)]
+                        )
+            except Exception:
+                rows.remove(row)
+                yield record(row, error=traceback.format_exc())
+
+    with torch.no_grad():
+        yield from each_row(workloads.build(contender, REHEARSED_LAYERS, device), timed=False)
+        _free()
+        with room:
+            try:
+                yield from each_row(workloads.build(contender, layers, device), timed=True)
+            finally:
+                _free()
 
 
-def prepare(row: str) -> float:
-    """Compile and warm up."""
-    from bench.llama import workloads
-
-    _state[row] = workloads.ROWS[row](_state["model"])
-    return measure(row)
-
-
-def measure(row: str) -> float:
-    return _state[row].tokens_a_second()
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

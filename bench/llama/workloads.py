@@ -1,13 +1,13 @@
 """One contender's model, and the work of each row."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig, StaticCache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from bench.llama import LAYERS
 from fp8dispatch import to_fp8_inference
@@ -20,9 +20,6 @@ SHAPES = {
 }
 VOCABULARY = 128256
 PROMPT, GENERATED, DECODED, CACHE, PREFILL = 8, 12, 32, 256, 4096  # in tokens
-
-# Under a name that has no mask function, attention is causal without a mask in memory, also when compiled.
-AttentionInterface.register("causal", sdpa_attention_forward)
 
 
 class Workload(NamedTuple):
@@ -38,23 +35,33 @@ class Workload(NamedTuple):
         return self.tokens / (time.perf_counter() - start)
 
 
-def build(contender: str, layers: int, device: str = "cuda") -> Any:
+def build(contender: str, layers: int, device: torch.device) -> Any:
     """With fewer layers the vocabulary shrinks alike, so that the bf16 head keeps its share of the time."""
-    sizes: dict[str, Any] = SHAPES | {
-        "num_hidden_layers": layers,
-        "vocab_size": VOCABULARY * layers // LAYERS,
-    }
+    sizes: dict[str, Any] = SHAPES | {"num_hidden_layers": 0, "vocab_size": VOCABULARY * layers // LAYERS}
     torch.manual_seed(0)
-    with torch.device(device):
+    with device:
         config = LlamaConfig(**sizes, max_position_embeddings=8192, eos_token_id=None)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    if contender == "torchao":
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.config.num_hidden_layers = layers
+    for index in range(layers):  # one by one, so that an FP8 model is never whole in bf16
+        with device:
+            layer = LlamaDecoderLayer(model.config, index).bfloat16()
+        _convert(layer, contender)
+        model.model.layers.append(layer)
+    return model.eval().requires_grad_(False)
+
+
+def _convert(layer: nn.Module, contender: str) -> None:
+    name, _, variant = contender.partition("-")
+    if name == "torchao":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-        quantize_(model.model.layers, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-    elif contender != "bf16":
-        to_fp8_inference(model, contender)
-    return model
+        tuned = variant != "untuned"
+        quantize_(
+            layer, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=tuned)
+        )
+    elif name != "bf16":
+        to_fp8_inference(layer, name, fast_accum=variant == "fast")
 
 
 def weight_bytes(model: Any) -> int:
@@ -75,23 +82,44 @@ def generate(model: Any) -> Workload:
     return Workload(GENERATED, lambda: model.generate(prompt, **options))
 
 
+def _layer(layer: nn.Module, hidden: Tensor, rotation: Any, mask: Tensor | None, cache: Any) -> Tensor:
+    return layer(hidden, attention_mask=mask, position_embeddings=rotation, past_key_values=cache)
+
+
+def last_logits(
+    model: Any, tokens: Tensor, positions: Tensor, mask: Tensor | None, caches: Sequence[Any], compiled: bool
+) -> Tensor:
+    """The model's forward pass, such that one compiled graph serves every layer.
+
+    Each layer gets its own part of the cache, since the graph would otherwise depend on the layer's index.
+    """
+    run = torch.compile(_layer, fullgraph=True, dynamic=False) if compiled else _layer
+    hidden = model.model.embed_tokens(tokens)
+    rotation = model.model.rotary_emb(hidden, positions)
+    for layer, cache in zip(model.model.layers, caches, strict=True):
+        hidden = run(layer, hidden, rotation, mask, cache)
+    return model.lm_head(model.model.norm(hidden[:, -1:]))
+
+
 def decode(model: Any, compiled: bool) -> Workload:
     """Greedy steps at batch 1 over a static cache, each one replay of a CUDA graph."""
-    cache, token = StaticCache(model.config, max_cache_len=CACHE), _tokens(model, 1)
+    caches, token = [StaticLayer(CACHE) for _ in model.model.layers], _tokens(model, 1)
     position, slots = torch.zeros_like(token), torch.arange(CACHE, device=model.device)
+    config = model.config
+    no_keys = token.new_empty(1, config.num_key_value_heads, 0, config.head_dim, dtype=model.dtype)
+    for cache in caches:
+        cache.lazy_initialization(no_keys, no_keys)
 
     def step() -> None:
         mask = (slots <= position)[None, None]
-        logits = model(token, attention_mask=mask, position_ids=position, past_key_values=cache).logits
-        token.copy_(logits.argmax(-1))
+        token.copy_(last_logits(model, token, position, mask, caches, compiled).argmax(-1))
         position.add_(1)
 
-    step()  # allocates the cache
-    replay = captured(torch.compile(step, fullgraph=True) if compiled else step)
+    replay = captured(step)
 
     def run() -> Tensor:
-        for layer in cache.layers:
-            layer.cumulative_length.zero_()  # type: ignore[union-attr]
+        for cache in caches:
+            cache.cumulative_length.zero_()
         position.zero_()
         for _ in range(DECODED):
             replay()
@@ -101,21 +129,25 @@ def decode(model: Any, compiled: bool) -> Workload:
 
 
 def prefill(model: Any) -> Workload:
-    model.set_attn_implementation("causal")
-    prompt = _tokens(model, PREFILL)
-    forward = torch.compile(lambda: model(prompt, use_cache=False, logits_to_keep=1).logits, fullgraph=True)
-    return Workload(2 * PREFILL, lambda: (forward(), forward()))
+    """Without a mask, attention is causal."""
+    prompt, positions = _tokens(model, PREFILL), torch.arange(PREFILL, device=model.device)[None]
+    caches = [None] * len(model.model.layers)
+    replay = captured(lambda: last_logits(model, prompt, positions, None, caches, compiled=True))
+    return Workload(2 * PREFILL, lambda: (replay(), replay()))
 
 
-def captured(work: Callable[[], None]) -> Callable[[], None]:
+def captured(work: Callable[[], object]) -> Callable[[], object]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         work()
-        work()
     with torch.cuda.graph(graph, stream=stream):
         work()
-    return graph.replay
+
+    def replay(keeps_its_tensors: object = work) -> None:
+        graph.replay()
+
+    return replay
 
 
 def _tokens(model: Any, count: int) -> Tensor:
