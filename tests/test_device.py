@@ -1,10 +1,12 @@
 """The probe, against mocked GPUs, and the described targets."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fp8dispatch import plan
 from fp8dispatch.device import described, probe
 from fp8dispatch.layout import allocator
 from tests.support import DEVICE, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP32
@@ -73,3 +75,19 @@ def test_the_gpu_allocator_takes_a_torch_size():
     make = allocator(torch.Size([2, 3]), FP32, torch.device("cuda", 0))
     function = make.func if DEVICE.type == "cuda" else torch._C._dynamo.guards._empty_strided_cpu
     assert function(*make.args).stride() == (3, 1)
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_launch_makes_its_gpu_current_and_restores_the_other(monkeypatch, before):
+    stack = [before]
+
+    @contextlib.contextmanager
+    def switch(handle):
+        stack.append(handle.index)
+        yield
+        stack.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(plan, "current_gpu", lambda: stack[-1])
+    assert plan.on_device(lambda: stack[-1], probed(monkeypatch))() == 1
+    assert stack == [before]

@@ -228,3 +228,14 @@ def test_very_large_quantize(released):
         assert torch.equal(data[-256:].view(torch.uint8).cpu(), expected.data.view(torch.uint8))
         assert torch.equal(scale[-len(expected.scale) :].cpu(), expected.scale)
         del data
+
+
+@pytest.mark.parametrize("granularity", ["row", "column", "tensor", (1, 128), (128, 1), (128, 128)], ids=str)
+def test_quantize_over_65535_row_blocks(released, granularity):
+    need_memory(3)
+    x = torch.zeros(65537 * 128, 16, dtype=BF16, device=DEVICE)
+    x[-128:].normal_()
+    data, scale = quantize(x, granularity)
+    expected = quantize(x[-128:].cpu(), granularity, dtype=data.dtype)
+    assert torch.equal(data[-128:].view(torch.uint8).cpu(), expected.data.view(torch.uint8))
+    assert torch.equal(scale[-len(expected.scale) :].cpu(), expected.scale)

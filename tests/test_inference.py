@@ -274,3 +274,26 @@ def test_bad_options_leave_the_model_as_it_was(options, error, message):
 def test_bad_stored_weights_are_named(dtype, scale, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Float8InferenceLinear.from_quantized(torch.zeros(N, K, dtype=dtype), torch.ones(scale), **options)
+
+
+@pytest.mark.parametrize("convert", [to_fp8_inference, to_fp8_training])
+def test_parents_that_read_raw_weights_keep_their_values(convert):
+    """Without gradients, torch's encoder layer hands its children's weights to one fused kernel."""
+    model = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True, device=DEVICE).eval()
+    x = torch.randn(2, 5, 64, device=DEVICE)
+    with torch.no_grad():
+        expected, attended = model(x), model.self_attn(x, x, x)[0]
+        convert(model)
+        assert_equal(model.self_attn(x, x, x)[0], attended)
+        assert (model(x) - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_a_lora_merge_is_refused_and_changes_nothing(safe_merge):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model, x = peft.get_peft_model(nn.Sequential(layer_of()), config), varied(4, K)
+    expected = model(x)
+    with pytest.raises(UnsupportedError, match="Merge adapters before"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert_equal(model(x), expected)
