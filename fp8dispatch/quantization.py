@@ -16,7 +16,16 @@ from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
 from fp8dispatch.conversion import SMALLEST_SCALE, Preset, QuantizeRequest
 from fp8dispatch.device import probe
 from fp8dispatch.formats import FP8, WIDE, names
-from fp8dispatch.grid import BLOCK_SIZES, WHOLE, Block, counts_that_fit, grid_shape, read_axis, scale_in_place
+from fp8dispatch.grid import (
+    BLOCK_SIZES,
+    WHOLE,
+    Block,
+    counts_that_fit,
+    grid_shape,
+    read_axis,
+    scale_in_place,
+    spread,
+)
 from fp8dispatch.layout import (
     Argument,
     Layout,
@@ -44,8 +53,16 @@ class Quantized(NamedTuple):
     scale: Tensor
 
     def t(self) -> "Quantized":
-        """Transpose both."""
-        return Quantized(self.data.t(), self.scale.t())
+        """Transpose both. In a stack that has a grid for each matrix, transpose each matrix."""
+        data, scale = self
+        if data.dim() < 3:
+            return Quantized(data.t(), scale.t())
+        if scale.dim() != data.dim():
+            raise ValueError(
+                f"these scales span the matrices of {list(data.shape)}, so the pair cannot be transposed. "
+                "quantize_groups gives each matrix its own"
+            )
+        return Quantized(data.mT, scale.mT)
 
 
 torch.serialization.add_safe_globals([Quantized])  # so that `torch.load` reads a saved pair
@@ -107,6 +124,11 @@ def dequantize(data: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.b
         return (values * scale.to(values.dtype).reshape(())).to(dtype)
     if scale.device != data.device:
         raise ValueError(f"scale is on {scale.device} but data is on {data.device}; move them to one device")
+    if data.dim() == len(shape) == 3 and shape[0] == data.shape[0]:  # a grid for each matrix
+        block = read_axis(shape[1], data.shape[1])
+        if block is not None:
+            scale = spread(scale.to(values.dtype), (block, 1), (1, 1), (data.shape[1], shape[2]))
+            shape = tuple(scale.shape)
     rows, columns = math.prod(data.shape[:-1]), data.shape[-1]
     grid = _grid_over(shape, tuple(data.shape))
     block_rows, block_columns = read_axis(grid[0], rows), read_axis(grid[1], columns)

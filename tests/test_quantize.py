@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp8dispatch import dequantize, quantize
+from fp8dispatch import dequantize, quantize, quantize_groups
 from fp8dispatch.device import probe
 from fp8dispatch_backends.emulate import convert
 from tests.support import (
@@ -182,6 +182,15 @@ def test_dequantize(granularity):
     assert_equal(dequantize(*pair.t()), expected.t().to(BF16))
 
 
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise", "blockwise", "groupwise"])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_stack_is_dequantized_and_transposed_matrix_by_matrix(scaling, groups):
+    pair = quantize_groups(sample(groups * 200, 333).to(DEVICE).view(groups, 200, 333), scaling)
+    expected = torch.stack([dequantize(*matrix) for matrix in zip(*pair, strict=True)])
+    assert_equal(dequantize(*pair), expected)
+    assert_equal(dequantize(*pair.t()), expected.mT)
+
+
 X = torch.ones(4, 256)
 X8 = X.to(E4M3)
 
@@ -201,6 +210,7 @@ X8 = X.to(E4M3)
         (lambda: quantize(X, "row", scale=torch.ones(1, 4)), ValueError, r"the grid \[4, 1\]"),
         (lambda: quantize(X, "row", amax_limit=float("nan")), ValueError, "amax_limit must be positive"),
         (lambda: quantize(X, "row", amax_limit=1.0, scale=1.0), ValueError, "cannot go with a static"),
+        (lambda: quantize(X.view(2, 2, 256), (128, 128)).t(), ValueError, "span the matrices"),
         (lambda: dequantize(X, 1.0), TypeError, "data is float32"),
         (lambda: dequantize(X8, None), TypeError, "scale must be a tensor or a float"),
         (lambda: dequantize(X8, torch.ones(4, 3)), ValueError, "no grid over data"),
