@@ -14,7 +14,7 @@ from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import FNUZ_TWIN, WIDE
 from fp8dispatch.grid import WHOLE, grid_shape
-from fp8dispatch.layout import ALIGNED, Layout, round_up
+from fp8dispatch.layout import ALIGNED, Layout, ceil_div, round_up
 from fp8dispatch.request import GemmRequest, Launch, Operand
 from fp8dispatch_backends import torch_grouped
 
@@ -33,18 +33,21 @@ class Speed(NamedTuple):
     fixed_us: float
     memory_efficiency: float  # the share of the nominal bandwidth at which operands are read
     teraflops: float
-    ns_per_k: float  # a tile walks along K no faster than this, however few tiles there are
     output_exposed: float  # the share of the output's traffic that nothing hides
+    wave_share: float  # how far the time goes by whole waves of tiles; less where there are many tile shapes
     host_us: float
+    # The estimate is 8 to 12% off as a standard deviation. With this margin the automatic choice loses least.
+    doubt: float = 1.15
 
 
-TENSORWISE = Speed(2.2, 0.81, 1474, 1.0, 0.92, 20)
-ROWWISE = Speed(3.25, 0.71, 1296, 2.45, 0.39, 20)
-BLOCKWISE = Speed(3.7, 0.80, 1273, 2.1, 0.62, 23)
-FAST_ACCUM_GAIN = 1.1
-# The model does not know cuBLAS's tiles, and is 15% too hopeful for one shape in twenty. With this margin
-# the automatic choice loses least.
-DOUBT = 1.12
+# Least-squares fits to 420 shapes, or 231 with fast accumulation.
+TENSORWISE = Speed(2.78, 0.84, 1473, 0.89, 0.21, 20)
+FAST_TENSORWISE = Speed(2.59, 0.84, 1637, 0.82, 0.27, 20, doubt=1.03)
+ROWWISE = Speed(3.29, 0.72, 1408, 0.94, 0.76, 20)
+FAST_ROWWISE = Speed(3.27, 0.87, 1635, 0.82, 0.84, 20)
+BLOCKWISE = Speed(2.2, 0.80, 1412, 1.19, 0.81, 23)
+GROUPWISE = BLOCKWISE._replace(teraflops=950)  # an assumption: the rate of the best such kernels
+TILE = 128
 H100_PROCESSORS = 132
 
 
@@ -99,20 +102,23 @@ class Torch(Backend):
         rowwise = request.a.block == PER_ROW.block
         if rowwise and device.arch == "sm89" and pitches != {request.k}:
             raise UnsupportedError("torch's rowwise kernel takes packed operands only on sm89")
-        speed = BLOCKWISE if request.k_block else ROWWISE if rowwise else TENSORWISE
+        promoted, fast = (ROWWISE, FAST_ROWWISE) if rowwise else (TENSORWISE, FAST_TENSORWISE)
+        speed = fast if request.fast_accum else promoted
+        if request.k_block:
+            speed = GROUPWISE if request.b.block[0] == 1 else BLOCKWISE
         kernel = f"{'scaled_mm' if request.k_block else '_scaled_mm'}, {request.scaling}"
         build = functools.partial(_build, request, device)
-        return [Offer(kernel, DOUBT * device_us(request, device, speed), speed.host_us, build)]
+        return [Offer(kernel, speed.doubt * device_us(request, device, speed), speed.host_us, build)]
 
 
 def device_us(request: GemmRequest, device: Device, speed: Speed) -> float:
-    """A smooth maximum of the times to read the operands, to multiply them, and to walk along K."""
-    gain = FAST_ACCUM_GAIN if request.fast_accum and not request.k_block else 1
-    flops_per_us = 1e6 * speed.teraflops * gain * device.processors / H100_PROCESSORS
+    """A smooth maximum of the times to read the operands and to multiply them."""
+    tiles = round_up(ceil_div(request.m, TILE) * ceil_div(request.n, TILE), device.processors)
+    area = (1 - speed.wave_share) * request.m * request.n + speed.wave_share * tiles * TILE**2
+    flops_per_us = 1e6 * speed.teraflops * device.processors / H100_PROCESSORS
     limits = (
         (request.a.data.nbytes + request.b.data.nbytes) / (speed.memory_efficiency * device.bandwidth),
-        2 * request.m * request.n * request.k / flops_per_us,
-        request.k * speed.ns_per_k / 1e3,
+        2 * area * request.k / flops_per_us,
     )
     writing = speed.output_exposed * request.out.nbytes / device.bandwidth
     return speed.fixed_us + writing + sum(limit**4 for limit in limits) ** 0.25

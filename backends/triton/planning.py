@@ -52,6 +52,7 @@ TILE_US = 0.63  # filling the pipeline
 TMA_STEP_US = 0.031  # the waits of one step, which other programs on the multiprocessor can fill
 LOAD_STEP_US = 0.054  # the same without TMA
 SCALED_STEP_US = 0.026  # more of them, where scales and operands queue for the same loads
+COLUMN_SCALES_FACTOR = 1.8  # on a step that holds a scale for every column
 SPLIT_US = 0.99  # the second kernel
 FLOPS_PER_US = 4.4e7  # of one multiprocessor
 THROTTLING = 1.4  # how much slower the tensor cores get once a long kernel meets the power limit
@@ -140,6 +141,7 @@ def _wave_us(request: GemmRequest, tile: Tile, schedule: Schedule, programs: int
     alone = waits + products + promotes(request) * area / tile.warps / PROMOTIONS_PER_US
     latency = MEMORY_LATENCY_US / (tile.stages - 1)
     step = _overlapped(alone, latency, programs * (products + loads + scales))
+    step *= COLUMN_SCALES_FACTOR if _scales_columns(request, tile) and not tile.swap else 1
     out_size = 4 if schedule.splits > 1 else request.out.dtype.itemsize * (1 + request.accumulate)
     stores = programs * rows * tile.n * out_size / STORE_BYTES_PER_US
     return TILE_US + ceil_div(min(schedule.per_split, request.k), depth) * step + stores
@@ -147,6 +149,11 @@ def _wave_us(request: GemmRequest, tile: Tile, schedule: Schedule, programs: int
 
 def _overlapped(*times: float) -> float:
     return math.pow(sum(time**CORNER for time in times), 1 / CORNER)
+
+
+def _scales_columns(request: GemmRequest, tile: Tile) -> bool:
+    """Whether each step holds a scale for every column."""
+    return bool(request.b.block[1]) and 0 < request.b.block[0] < tile.n
 
 
 def _scale_lines(side: Operand, rows: int) -> float:
@@ -173,7 +180,7 @@ def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
     if tile.m * tile.n > most_results * 32 * tile.warps:
         return False
     limit = 192
-    if request.b.block[1] and 0 < request.b.block[0] < tile.n:  # each step holds a scale for every column
+    if _scales_columns(request, tile):
         limit = 128 if device.arch == "sm90" else 64
     return _sum_registers(request, tile) <= limit
 
