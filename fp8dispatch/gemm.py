@@ -7,12 +7,11 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
-from fp8dispatch.layout import PLAIN_TENSORS, signature
 from fp8dispatch.ops import gemm_through_torch
 from fp8dispatch.plan import cached_plan
 from fp8dispatch.private import intercepted, raw_environ
 from fp8dispatch.quantization import Quantized
-from fp8dispatch.recognition import lookalikes, recognise, remember
+from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
@@ -71,12 +70,7 @@ def fp8_gemm(
         return gemm_through_torch(arguments, options)
     state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        kinds: object = type(scale_a), type(scale_b), type(bias), type(out), type(out_scale)
-        plain = type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS
-        seen = lookalikes(a.shape, b.shape, kinds, options, state) if plain else []
-        plan = recognise(seen, arguments)
-        if plan is None and (plan := cached_plan(tuple(map(signature, arguments)), options, *state)):
-            remember(seen, arguments, plan)
+        plan = find_plan(cached_plan, arguments, options, state)
     except (TypeError, RuntimeError):
         # An unhashable option or a sparse tensor fails before the checks can name it.
         try:

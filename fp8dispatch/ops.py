@@ -10,8 +10,9 @@ from fp8dispatch import registry
 from fp8dispatch.arguments import Call, check_arguments
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.layout import PLAIN_TENSORS, Signature, signature
-from fp8dispatch.plan import cached_plan
+from fp8dispatch.plan import Plan, cached_plan
 from fp8dispatch.private import in_forward_mode, raw_environ
+from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
 LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
@@ -31,6 +32,15 @@ def storage_signature(value: object) -> Signature:
     if isinstance(value, torch.Tensor) and type(value) not in PLAIN_TENSORS:
         value = value.as_subclass(torch.Tensor)
     return signature(value)
+
+
+def run_plan(plan: Plan | None, tensors: tuple[Any, ...]) -> torch.Tensor:
+    """Inside an operator, where autograd must record nothing. A compiled graph has turned it off already."""
+    assert plan is not None
+    if not torch.is_grad_enabled():
+        return plan(*tensors)
+    with torch.no_grad():
+        return plan(*tensors)
 
 
 def gemm_through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
@@ -64,11 +74,8 @@ def _as_tensor(scale: Any, like: torch.Tensor) -> Any:
 
 def _run(*arguments: Any) -> torch.Tensor:
     tensors, options = arguments[:7], arguments[7:]
-    environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    plan = cached_plan(tuple(map(storage_signature, tensors)), options, False, *environment)
-    assert plan is not None
-    with torch.no_grad():
-        return plan(*tensors)
+    state = False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
 
 
 def _fake(*arguments: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8dispatch.layout import ALIGNED
+from fp8dispatch.layout import ALIGNED, PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import PLANS_KEPT, Plan
 from fp8dispatch.private import tensor_guard
 
@@ -35,15 +35,28 @@ def lookalikes(*key: object) -> list[Seen]:
     return []
 
 
-def recognise(seen: list[Seen], arguments: tuple[Any, ...]) -> Plan | None:
-    for tensors_of, are_alike, plan in seen:
-        tensors = tensors_of(arguments)
-        if are_alike(*tensors):
-            return plan if gcd(ALIGNED, *map(_address, tensors)) == ALIGNED else None
-    return None
+def find_plan(
+    cached_plan: Callable[..., Plan | None],
+    arguments: tuple[Any, ...],
+    options: tuple[Any, ...],
+    state: tuple[Any, ...],
+    sign: Callable[[Any], Signature] = signature,
+) -> Plan | None:
+    """``cached_plan(signatures, options, *state)``, for arguments that start with the two operands."""
+    a, b, seen = arguments[0], arguments[1], None
+    if type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS:
+        seen = lookalikes(a.shape, b.shape, options, state, sign, *map(type, arguments))
+        for tensors_of, are_alike, known in seen:
+            tensors = tensors_of(arguments)
+            if are_alike(*tensors) and gcd(ALIGNED, *map(_address, tensors)) == ALIGNED:
+                return known
+    plan = cached_plan(tuple(map(sign, arguments)), options, *state)
+    if plan and seen is not None:
+        _remember(seen, arguments, plan)
+    return plan
 
 
-def remember(seen: list[Seen], arguments: tuple[Any, ...], plan: Plan) -> None:
+def _remember(seen: list[Seen], arguments: tuple[Any, ...], plan: Plan) -> None:
     tensors_of = operator.itemgetter(*(i for i, x in enumerate(arguments) if isinstance(x, Tensor)))
     tensors = tensors_of(arguments)
     # A guard never passes one tensor that is given twice.

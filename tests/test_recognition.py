@@ -34,7 +34,7 @@ def test_a_repeated_call_is_not_described_again(monkeypatch):
     first, second = (quantize(torch.randn(8, 64, device=DEVICE), "row") for _ in range(2))
     expected = fp8_gemm(second, weight)
     fp8_gemm(first, weight)
-    monkeypatch.setattr(gemm, "signature", pytest.fail)
+    monkeypatch.setattr(gemm, "cached_plan", pytest.fail)
     assert torch.equal(fp8_gemm(second, weight), expected)
 
 

@@ -9,6 +9,7 @@ from fp8dispatch.arguments import PAIRED_A, PAIRED_B, Call
 from fp8dispatch.formats import FP8, WIDE
 from fp8dispatch.grouped.gradients import grad_bias, grad_input, grad_weight
 from fp8dispatch.grouped.ops import check_tensors, multiply
+from fp8dispatch.grouped.plan import quantized_apart
 from fp8dispatch.grouped.quantization import dequantize_rows, quantize_matrices, quantize_rows
 from fp8dispatch.nn.config import config_of_call
 from fp8dispatch.nn.gradients import apply_function, refuse_gradients, refuse_second_order
@@ -25,8 +26,11 @@ def through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
     stored = [x if x is not None and x.dtype in FP8 else None for x in (a, b, bias)]
     refuse_gradients(("a", "b", "bias", "scale_a", "scale_b"), (*stored, scale_a, scale_b))
     blocks = checked.block_a, checked.block_b
+    differentiable = any(x is not None and wants_gradient(x) for x in (a, b, bias))
+    if not (differentiable or quantized_apart(call)):
+        return multiply(tensors, options)
     options = checked.out_dtype, *options[1:-1], PAIRED_A | PAIRED_B  # the shapes have been judged
-    if any(x is not None and wants_gradient(x) for x in (a, b, bias)):
+    if differentiable:
         scale_a, scale_b = (_on_device(scale, a) for scale in (scale_a, scale_b))
         per_group = call.first.scale_a is not call.whole.scale_a
         return apply_function(

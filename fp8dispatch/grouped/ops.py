@@ -11,11 +11,11 @@ from fp8dispatch.arguments import Call
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
 from fp8dispatch.grouped.plan import cached_plan
 from fp8dispatch.groups import OFFSETS, OUT
-from fp8dispatch.layout import PLAIN_TENSORS, describe, signature
-from fp8dispatch.ops import define, storage_signature
+from fp8dispatch.layout import describe
+from fp8dispatch.ops import define, run_plan, storage_signature
 from fp8dispatch.plan import Plan
 from fp8dispatch.private import intercepted, raw_environ
-from fp8dispatch.recognition import lookalikes, recognise, remember
+from fp8dispatch.recognition import find_plan
 from fp8dispatch.request import GroupAxis
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
 
@@ -36,15 +36,9 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
     """The plan, if the call may bypass torch's dispatcher."""
     if is_compiling() or intercepted():
         return None
-    a, b = tensors[:2]
     state = axis, torch.is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        plain = type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS
-        seen = lookalikes(a.shape, b.shape, tuple(map(type, tensors)), options, state) if plain else []
-        plan = recognise(seen, tensors)
-        if plan is None and (plan := cached_plan(tuple(map(signature, tensors)), options, *state)):
-            remember(seen, tensors, plan)
-        return plan
+        return find_plan(cached_plan, tensors, options, state)
     except (TypeError, RuntimeError):
         # An unhashable option or a sparse tensor fails before the checks can name it.
         try:
@@ -55,7 +49,7 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
 
 
 def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> torch.Tensor:
-    """The product of FP8 operands, by the shortest way that is open."""
+    """The product of operands that a plan takes as they are, by the shortest way that is open."""
     if (plan := direct_plan(tensors, options, axis)) is not None:
         return plan(*tensors)
     arguments = [
@@ -69,11 +63,8 @@ def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis
 
 
 def _run(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
-    environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    plan = cached_plan(tuple(map(storage_signature, tensors)), options, axis, False, *environment)
-    assert plan is not None
-    with torch.no_grad():
-        return plan(*tensors)
+    state = axis, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
 
 
 def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:

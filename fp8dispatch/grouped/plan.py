@@ -48,9 +48,7 @@ def cached_plan(
     """Like the dense plan, with `offsets` as one more argument."""
     *tensors, offsets = map(from_signature, signatures)
     given = Call._make((*tensors, *options))
-    if needs_dispatcher(signatures) or (
-        grad_enabled and any(x.requires_grad for x in given.tensors().values())
-    ):
+    if needs_dispatcher(signatures, grad_enabled):
         return None
     call = check_grouped(given, offsets, axis)
     if quantized_apart(call):

@@ -8,7 +8,7 @@ from fp8dispatch.arguments import tensor_argument
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import SCALINGS, WHOLE, Block
 from fp8dispatch.groups import group_of_each
-from fp8dispatch.layout import ceil_div, describe
+from fp8dispatch.layout import ALIGNED, ceil_div, describe
 from fp8dispatch.quantization import Quantized, dequantize, quantize
 
 
@@ -21,7 +21,8 @@ def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype |
         dtype: An FP8 format. It defaults to the device's own e4m3.
 
     Returns:
-        Data of ``[G, K, N]``, contiguous along K, and scales of ``[G, blocks along K, blocks along N]``.
+        Data of ``[G, K, N]``, contiguous along K with a pitch that needs no copy, and scales of
+        ``[G, blocks along K, blocks along N]``.
     """
     tensor_argument("b", describe(b), WIDE)
     if b.dim() != 3:
@@ -34,16 +35,18 @@ def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype |
 
 def quantize_matrices(x: Tensor, block: Block, dtype: torch.dtype | None) -> Quantized:
     """Each matrix of [G, rows, columns], in one call of the quantizer on all their rows."""
-    count, rows, _ = x.shape
+    count, rows, columns = x.shape
+    # Zeros change no maximum. Rows of them keep a block from reaching into the next group, and columns
+    # spare every GEMM a copy.
+    padding = 0, -columns % ALIGNED, 0, -rows % max(block[0], 1)
+    x = pad(x, padding) if any(padding) else x
     if block[0] == WHOLE:
         scale = _scale_of(_row_maxima(x.flatten(1)), dtype)[:, None, None]
-        return Quantized(quantize(x, "row", dtype=dtype, scale=scale.expand(count, rows, 1)).data, scale)
-    if block[0] == 1:
-        return quantize(x, block if block[1] else "row", dtype=dtype)
-    # Rows of zeros change no maximum, and keep a block from reaching into the next group.
-    missing = -rows % block[0]
-    data, scale = quantize(pad(x, (0, 0, 0, missing)) if missing else x, block, dtype=dtype)
-    return Quantized(data[:, :rows], scale.view(count, ceil_div(rows, block[0]), scale.shape[1]))
+        data = quantize(x, "row", dtype=dtype, scale=scale.expand(count, rows, 1)).data
+    else:
+        data, scale = quantize(x, block if block[1] else "row", dtype=dtype)
+        scale = scale.view(count, ceil_div(rows, block[0]), scale.shape[-1])
+    return Quantized(data[:, :rows, :columns] if any(padding) else data, scale)
 
 
 def quantize_rows(a: Tensor, offsets: Tensor, block: Block, dtype: torch.dtype | None = None) -> Quantized:

@@ -209,3 +209,12 @@ def test_a_training_step_never_waits_for_the_device(scaling):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(map(torch.equal, got, expected))
+
+
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise", "blockwise"])
+def test_quantized_groups_need_no_copy_whatever_k_is(scaling):
+    a, b = torch.randn(9, 200), quantize_groups(torch.randn(3, 200, 40), scaling)
+    offsets = torch.tensor([2, 2, 9], dtype=torch.int32)
+    route = explain(a, b, offsets=offsets, scaling=scaling, target="sm90", backend="cutlass").route
+    assert b.data.shape == (3, 200, 40)
+    assert not route.staging.notes
