@@ -1,6 +1,7 @@
 """`quantizing_gemm`: `quantize` with all its options and `fp8_gemm`, at the host cost of one call."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from types import NoneType
 from typing import Any
@@ -14,6 +15,7 @@ from fp8dispatch.device import probe
 from fp8dispatch.gemm import fp8_gemm
 from fp8dispatch.layout import Signature, from_signature, signature
 from fp8dispatch.lowering import lower
+from fp8dispatch.ops import define, wants_gradient
 from fp8dispatch.plan import PLANS_KEPT, Plan, build_plan, needs_dispatcher
 from fp8dispatch.private import intercepted, raw_environ
 from fp8dispatch.quantization import Quantized, check_options, quantize, read_preset
@@ -48,18 +50,44 @@ def quantizing_gemm(
         fast_accum: As in `fp8_gemm`.
         backend: As in `fp8_gemm`.
     """
-    if not (is_compiling() or intercepted()):
-        plan = _plan(
-            (signature(x), signature(weight), signature(scale), signature(weight_scale), signature(bias)),
-            (granularity, amax_limit, out_dtype, fast_accum, backend),
-            torch.is_grad_enabled(),
-            raw_environ.get(RAW_BACKEND),
-            raw_environ.get(RAW_CHECK),
-        )
-        if plan is not None:
-            return plan(x, weight, scale, weight_scale, bias, None, None)
+    options = amax_limit, out_dtype, fast_accum, backend
+    compiling = is_compiling()
+    if not (compiling or intercepted()):
+        return _run(x, weight, weight_scale, bias, granularity, scale, *options)
+    if not compiling or any(wants_gradient(y) for y in (weight, weight_scale, bias) if y is not None):
+        return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
+    name, block = (granularity, None) if isinstance(granularity, str) else (None, granularity)
+    tensors = (y if y is None else y.detach() for y in (x, weight, weight_scale, bias, scale))
+    return torch.ops.fp8dispatch.quantizing_gemm(*tensors, name, block, *options)
+
+
+def _run(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Any, granularity: Any, scale: Any, *options: Any
+) -> Tensor:
+    plan = _plan(
+        (signature(x), signature(scale), signature(weight), signature(weight_scale), signature(bias)),
+        (granularity, *options),
+        torch.is_grad_enabled(),
+        raw_environ.get(RAW_BACKEND),
+        raw_environ.get(RAW_CHECK),
+    )
+    if plan is None:
+        return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
+    return plan(x, weight, scale, weight_scale, bias, None, None)
+
+
+def _in_two_steps(*arguments: Any) -> Tensor:
+    x, weight, weight_scale, bias, granularity, scale, amax_limit, out_dtype, fast_accum, backend = arguments
     a, b = quantize(x, granularity, scale=scale, amax_limit=amax_limit), Quantized(weight, weight_scale).t()
     return fp8_gemm(a, b, bias=bias, out_dtype=out_dtype or x.dtype, fast_accum=fast_accum, backend=backend)
+
+
+def _as_operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kernel(*arguments: Any) -> Tensor:
+        scale, name, block = arguments[4:7]
+        return function(*arguments[:4], name or tuple(block), scale, *arguments[7:])
+
+    return kernel
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -67,10 +95,10 @@ def _plan(
     signatures: tuple[Signature, ...], options: tuple[Any, ...], grad_enabled: bool, *environment: object
 ) -> Plan | None:
     """The plan, or None for a call that takes the two public steps."""
-    if needs_dispatcher(signatures):
+    if needs_dispatcher(signatures[:2]) or needs_dispatcher(signatures[2:], grad_enabled):
         return None
     granularity, amax_limit, out_dtype, fast_accum, backend = options
-    x, weight, scale, weight_scale, bias = map(from_signature, signatures)
+    x, scale, weight, weight_scale, bias = map(from_signature, signatures)
     b, scale_b = _transposed(weight), _transposed(weight_scale)
     call = Call(
         x,
@@ -87,8 +115,6 @@ def _plan(
         backend,
         PAIRED_B,
     )
-    if grad_enabled and any(spec.requires_grad for name, spec in call.tensors().items() if name != "a"):
-        return None
     block, amax_limit = check_options(x, granularity, None, scale, amax_limit)
     checked = check_call(call)._replace(block_a=block)
     device = probe(checked.a.device)
@@ -105,3 +131,11 @@ def _transposed(value: Any) -> Any:
     if isinstance(value, type):
         return value
     return value._replace(shape=tuple(value.shape)[::-1], strides=value.strides[::-1])
+
+
+define(
+    "quantizing_gemm(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? scale, str? name, "
+    "int[]? block, float? amax_limit, ScalarType? out_dtype, bool fast_accum, str? backend) -> Tensor",
+    _as_operator(_run),
+    _as_operator(_in_two_steps),
+)

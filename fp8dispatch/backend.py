@@ -66,6 +66,9 @@ class Offer:
     host_us: float
     build: Callable[[], Launch]  # compiles and loads it, with the request's device as the current one
     schedule: object = ""  # what is decided at launch; `explain` prints it after the kernel
+    # Gives a GEMM with the same bits that also quantizes `a`, where one is faster than the two launches.
+    # That takes the quantizer's source and preset in place of `a` and its scale.
+    quantizing: Callable[[QuantizeRequest], "Offer | None"] = lambda quantize: None
 
 
 class Backend(ABC):

@@ -42,8 +42,9 @@ class Explanation:
 
     @property
     def preparation(self) -> list[str]:
-        """What is done first, whichever backend runs."""
-        jobs = {"a": self.lowered.quantize_a, "b": self.lowered.quantize_b}
+        """What is done first, before the GEMM's kernel."""
+        fused = self.route is not None and self.route.quantizes
+        jobs = {"a": None if fused else self.lowered.quantize_a, "b": self.lowered.quantize_b}
         return [f"copies {name}, whose leading axes are no matrix" for name in self.lowered.gathered] + [
             f"quantizes {name} from {names(job.source.dtype)}" for name, job in jobs.items() if job
         ]
@@ -138,7 +139,8 @@ def explain(
     lowered = lower_grouped(grouped, device) if grouped else lower(call, checked, device)
     forced = settings.forced_backend(backend)
     registry.check_name(forced)
-    return Explanation(device, lowered, tuple(registry.rank(lowered.gemm, device)), forced)
+    verdicts = registry.rank(lowered.gemm, device, quantize=lowered.quantize_a)
+    return Explanation(device, lowered, tuple(verdicts), forced)
 
 
 def locate(value: Any) -> Argument:

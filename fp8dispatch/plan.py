@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -36,9 +37,7 @@ def cached_plan(
     `environment` holds the raw values of the variables in `settings`, only to be part of the key.
     """
     call = Call._make((*map(from_signature, signatures), *options))
-    if needs_dispatcher(signatures) or (
-        grad_enabled and any(x.requires_grad for x in call.tensors().values())
-    ):
+    if needs_dispatcher(signatures, grad_enabled):
         return None
     checked = check_call(call)
     device = probe(checked.a.device)
@@ -48,10 +47,14 @@ def cached_plan(
 def build_plan(call: Call, checked: Checked, lowered: Lowered, device: Device) -> Plan:
     """Choose and build the kernels of a lowered call."""
     with current(device):
-        route, launch = registry.build(lowered.gemm, device, settings.forced_backend(call.backend))
+        forced, quantize_a = settings.forced_backend(call.backend), lowered.quantize_a
+        route, launch = registry.build(lowered.gemm, device, forced, quantize_a)
         by_address = _takes_addresses(route) and route.staging is not None and not route.staging.notes
         if settings.checking():
-            launch, by_address = verified(launch, route, lowered.gemm, device), False
+            apart = quantizer(quantize_a, device) if quantize_a and route.quantizes else None
+            launch, by_address = verified(launch, route, lowered.gemm, device, apart), False
+        if route.quantizes:
+            lowered = replace(lowered, quantize_a=None)
         return assemble(call, checked, lowered, launch, device, by_address)
 
 
@@ -59,10 +62,12 @@ def _takes_addresses(route: registry.Route) -> bool:
     return registry.backends()[route.backend].takes_addresses
 
 
-def needs_dispatcher(signatures: tuple[Signature, ...]) -> bool:
-    """Whether any argument is a tensor subclass or a meta tensor."""
+def needs_dispatcher(signatures: tuple[Signature, ...], grad_enabled: bool = False) -> bool:
+    """Whether any argument is a tensor subclass or a meta tensor, or must get a gradient."""
     return any(
-        x.device.type == "meta" if isinstance(x, Spec) else issubclass(x, torch.Tensor)
+        x.device.type == "meta" or (grad_enabled and x.requires_grad)
+        if isinstance(x, Spec)
+        else issubclass(x, torch.Tensor)
         for x in map(from_signature, signatures)
     )
 

@@ -16,6 +16,7 @@ from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
 from fp8dispatch.epilogue import finish
 from fp8dispatch.errors import MismatchError, UnsupportedError
+from fp8dispatch.groups import SCALE_A, A
 from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch.samples import Request
 from fp8dispatch.staging import Staging, stage
@@ -56,10 +57,18 @@ class Route:
     staging: Staging | None
     device_us: float
     host_us: float
+    quantizes: bool = False  # `a`, as `Offer.quantizing` describes
 
     @property
     def cost(self) -> float:
         return self.device_us + EXPOSED_HOST_WEIGHT * max(self.host_us - self.device_us, 0)
+
+    def quantizing(self, quantize: QuantizeRequest) -> "Route":
+        """The route that also does the work of `a`'s quantizer, if there is one; else this one."""
+        if self.staging is None or any(step.argument in (A, SCALE_A) for step in self.staging.steps):
+            return self
+        offer = self.offer.quantizing(quantize)
+        return replace(self, offer=offer, quantizes=True) if offer else self
 
     def build(self, device: Device) -> Launch:
         assert device.handle is not None
@@ -106,8 +115,14 @@ def routes(name: str, request: Request, device: Device) -> list[Route]:
     return found
 
 
-def rank(request: Request, device: Device, only: str | None = None) -> list[Verdict]:
-    """The verdicts of all backends, or of `only` that one, the best first and refusals last."""
+def rank(
+    request: Request, device: Device, only: str | None = None, quantize: QuantizeRequest | None = None
+) -> list[Verdict]:
+    """The verdicts of all backends, or of `only` that one, the best first and refusals last.
+
+    `quantize` is what makes a GEMM's `a`. A route may take it over, but it never changes the order, so a
+    result has the same bits whether `a` comes quantized or not.
+    """
     check_name(only)
     verdicts = []
     for name in backends() if only is None else [only]:
@@ -116,6 +131,8 @@ def rank(request: Request, device: Device, only: str | None = None) -> list[Verd
         except UnsupportedError as refusal:
             verdicts.append(Verdict(name, refusal=str(refusal)))
         else:
+            if quantize and device.timed:  # elsewhere a kernel needs a trial, and those are held in FP8
+                route = route.quantizing(quantize)
             missing = None if device.handle is None else backends()[name].missing(device)
             if only is None:  # a forced backend is always tried afresh
                 missing = missing or _failed.get((name, route.offer.kernel, device))
@@ -131,10 +148,12 @@ def rank(request: Request, device: Device, only: str | None = None) -> list[Verd
     return sorted(verdicts, key=order)
 
 
-def build(request: Request, device: Device, forced: str | None = None) -> tuple[Route, Launch]:
+def build(
+    request: Request, device: Device, forced: str | None = None, quantize: QuantizeRequest | None = None
+) -> tuple[Route, Launch]:
     """Build the best route. Only the automatic choice goes on past a backend that does not work."""
     problems = []
-    for verdict in rank(request, device, forced):
+    for verdict in rank(request, device, forced, quantize):
         problem, cause = verdict.refusal or str(verdict.missing), None
         if verdict.route is not None and verdict.missing is None:
             try:

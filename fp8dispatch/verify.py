@@ -1,6 +1,6 @@
 """``FP8DISPATCH_CHECK``: compares each result with the reference backend's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from fp8dispatch.device import Device
 from fp8dispatch.epilogue import bias_of_rows
 from fp8dispatch.errors import MismatchError
 from fp8dispatch.formats import FP8
-from fp8dispatch.groups import BIAS, OUT, A, B, stack_of, with_stacks
+from fp8dispatch.groups import BIAS, OUT, SCALE_A, A, B, stack_of, with_stacks
 from fp8dispatch.layout import Layout, ceil_div
 from fp8dispatch.request import GemmRequest, Launch, Operand
 
@@ -22,8 +22,17 @@ LOSS_IN_FP32 = 2.0**-13  # where there are no tensor cores
 FP32_SLACK = 2.0**-21
 
 
-def verified(launch: Launch, route: registry.Route, request: GemmRequest, device: Device) -> Launch:
-    """`launch`, followed by a comparison that raises MismatchError. Captured calls are not compared."""
+def verified(
+    launch: Launch,
+    route: registry.Route,
+    request: GemmRequest,
+    device: Device,
+    quantize_a: Callable[..., list[torch.Tensor]] | None = None,
+) -> Launch:
+    """`launch`, followed by a comparison that raises MismatchError. Captured calls are not compared.
+
+    `quantize_a` makes the reference's operand, where the launch makes its own.
+    """
     reference = registry.reference_backend()
     if 0 in (request.m, request.n, request.k):
         return launch
@@ -41,8 +50,11 @@ def verified(launch: Launch, route: registry.Route, request: GemmRequest, device
         expected, bound = (result.new_empty(result.shape, dtype=torch.float32) for _ in range(2))
         if request.accumulate:
             expected.copy_(result)
-        run_sums(*arguments[:OUT], expected, None, *offsets)
-        run_sizes(*_absolute(request, arguments), None, bound, None, *offsets)
+        operands = list(arguments)
+        if quantize_a:
+            operands[A], operands[SCALE_A] = quantize_a(arguments[A], arguments[SCALE_A])
+        run_sums(*operands[:OUT], expected, None, *offsets)
+        run_sizes(*_absolute(request, operands), None, bound, None, *offsets)
         bound *= min(share, 1.0)
         if (added := bias_of_rows(request, bias, *offsets)) is not None:
             bound += FP32_SLACK * added.float().abs()
@@ -74,7 +86,7 @@ def _dense(side: Operand) -> Operand:
     return Operand(Layout.packed(side.data.dtype, *side.data.shape), scale, side.block)
 
 
-def _absolute(request: GemmRequest, arguments: tuple[Any, ...]) -> Iterator[Any]:
+def _absolute(request: GemmRequest, arguments: list[Any]) -> Iterator[Any]:
     """The magnitudes of both operands, and then of both scales."""
     for index, layout in enumerate((request.a.data, request.b.data, request.a.scale, request.b.scale)):
         if layout is None:

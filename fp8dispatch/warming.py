@@ -114,22 +114,22 @@ def build_all(
     """Build what the registry would choose for each request, given the backend that is forced for it."""
     # A schedule or a copy can bring a small kernel of its own, so one request of each is built.
     jobs: dict[tuple[str, Hashable], dict[object, Work]] = defaultdict(dict)
-    for request, forced in dict.fromkeys(work):
-        route = next((x.route for x in registry.rank(request, device, forced) if x.missing is None), None)
+    for item in dict.fromkeys(work):
+        verdicts = registry.rank(item.request, device, item.forced, item.quantize)
+        route = next((x.route for x in verdicts if x.missing is None), None)
         if route is None:
-            registry.build(request, device, forced)  # which raises, with the reasons
+            registry.build(item.request, device, item.forced)  # which raises, with the reasons
             continue
         copies = tuple(step.argument for step in route.staging.steps) if route.staging else ()
-        jobs[route.backend, route.offer.kernel].setdefault(
-            (str(route.offer.schedule), copies), (request, forced)
-        )
+        jobs[route.backend, route.offer.kernel].setdefault((str(route.offer.schedule), copies), item)
 
     def build(name: str, kernel: Hashable) -> list[Warmed]:
         if isinstance(backend := registry.backends()[name], CompilesAhead):
             backend.compile_ahead(kernel, device)
         with current(device):
             routes = [
-                registry.build(request, device, forced)[0] for request, forced in jobs[name, kernel].values()
+                registry.build(x.request, device, x.forced, x.quantize)[0]
+                for x in jobs[name, kernel].values()
             ]
         return [Warmed(route.backend, str(route.offer.kernel)) for route in routes]
 

@@ -16,14 +16,20 @@ from fp8dispatch.grid import SCALINGS, WHOLE, grid_shape
 from fp8dispatch.layout import Layout, Spec
 from fp8dispatch.lowering import lower
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, casts, shares_weight
-from fp8dispatch.request import GemmRequest
 from fp8dispatch.samples import Request
 from fp8dispatch.settings import forced_backend
 
 STATIC = Preset(Layout(torch.float32, (1, 1), (0, 0), alignment=4))
 
-Work = tuple[Request, str | None]  # with the backend that is forced for it
 Side = tuple[Layout, Layout]  # FP8 data with K as its second axis, and its scales
+
+
+class Work(NamedTuple):
+    """One request."""
+
+    request: Request
+    forced: str | None = None  # its backend
+    quantize: QuantizeRequest | None = None  # of a GEMM's `a`, which the GEMM may take over
 
 
 class Frozen(NamedTuple):
@@ -42,12 +48,15 @@ class Frozen(NamedTuple):
         block = (WHOLE, WHOLE) if self.static else SCALINGS[self.config.scaling][0]
         x = Layout.packed(self.a_dtype, m, self.weight.shape[1])
         a = x, Layout.packed(torch.float32, *grid_shape(x.shape, block))
+        request = None
         if self.a_dtype not in FP8:
             request = QuantizeRequest.for_gemm(x.tidy(), block, device.e4m3)
             preset = STATIC if self.static else None
-            yield replace(request, preset=preset, amax_limit=self.amax_limit), None
+            request = replace(request, preset=preset, amax_limit=self.amax_limit)
+            yield Work(request)
             a = request.data, request.scale
-        yield _gemm(a, (self.weight, self.scale), self.config, self.out_dtype, self.bias, device)
+        gemm = _gemm(a, (self.weight, self.scale), self.config, self.out_dtype, self.bias, device)
+        yield gemm._replace(quantize=request)
 
 
 class Trained(NamedTuple):
@@ -81,7 +90,7 @@ class Trained(NamedTuple):
         weights = [(w8, w8_t)] if config.save_weight else [(w8, None), (None, w8_t)]
         for plain, transposed in [(x8, x8_t), (grad8, grad8_t), *weights]:
             if both := replace(plain, transposed=transposed) if plain else transposed:
-                yield both, None
+                yield Work(both)
         for a, b, gemm, dtype, bias in (
             (x8, w8, config.forward, self.out_dtype, self.bias),
             (grad8, w8_t, config.grad_input, self.a_dtype, None),
@@ -93,11 +102,11 @@ class Trained(NamedTuple):
 
 def _gemm(
     a: Side, b: Side, config: GemmConfig, out_dtype: torch.dtype, bias: torch.dtype | None, device: Device
-) -> tuple[GemmRequest, str | None]:
+) -> Work:
     def spec(layout: Layout) -> Spec:
         return Spec(layout.dtype, layout.shape, layout.strides, torch.device("meta"), 0, False)
 
     row = NoneType if bias is None else spec(Layout.packed(bias, 1, b[0].shape[0]))
     tensors = spec(a[0]), spec(b[0].t()), spec(a[1]), spec(b[1].t()), row, NoneType, NoneType
     call = Call(*tensors, out_dtype, False, None, config.fast_accum, config.backend, PAIRED_A | PAIRED_B)
-    return lower(call, check_call(call), device).gemm, forced_backend(config.backend)
+    return Work(lower(call, check_call(call), device).gemm, forced_backend(config.backend))

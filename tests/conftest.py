@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fp8dispatch import both_layouts, plan, quantization, ranking, recognition, registry
+from fp8dispatch import activations, both_layouts, plan, quantization, ranking, recognition, registry
 from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.nn import steps
 from fp8dispatch.settings import BACKEND, CHECK
@@ -41,6 +41,7 @@ def forget_plans():
     plan.cached_plan.cache_clear()
     grouped_plan.cached_plan.cache_clear()
     quantization._plan.cache_clear()
+    activations._plan.cache_clear()
     both_layouts._plan.cache_clear()
     steps.cached_steps.cache_clear()
 

@@ -44,6 +44,8 @@ def sample():
         model.STREAM_WIDTHS, TYPES[1:], ["promoted", "blocks", "blocks"], strict=True
     ):
         yield kernel_for(Tile("stream", 64, width), Variant(*types, sums))
+    for types, sums, source in (TYPES[0], "promoted", BF16), (TYPES[2], "blocks", FP16):
+        yield kernel_for(Tile("stream", 64, 16), Variant(*types, sums, source=source))
 
 
 @pytest.mark.parametrize("kernel", list(dict.fromkeys(sample())), ids=str)

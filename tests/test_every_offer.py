@@ -28,6 +28,7 @@ from tests.support import (
     routes_of,
     run_every_route,
 )
+from tests.test_overlap import on_hopper
 
 SHAPES = [(1, 520, 2200), (13, 331, 2192), (27, 424, 1424), (50, 424, 1100), (203, 421, 1424)]
 
@@ -91,11 +92,32 @@ def every_tile():
                 yield pytest.param(backend, tile, chosen, id=name)
 
 
+TILES = list(every_tile())
+
+
 @pytest.mark.every_offer
-@pytest.mark.parametrize(("backend", "tile", "offered_for"), list(every_tile()))
+@pytest.mark.parametrize(("backend", "tile", "offered_for"), TILES)
 def test_every_schedule_of_a_tile(backend, tile, offered_for):
     for case in offered_for:
         assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("backend", "tile", "offered_for"), [x for x in TILES if x.values[0] == "cutlass"])
+def test_a_tile_keeps_to_its_memory(backend, tile, offered_for):
+    """The longest K and the most tiles, so that every buffer in shared memory is used again."""
+    for case in {max(offered_for, key=size) for size in (lambda x: x.k, lambda x: x.m * x.n)}:
+        assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@on_hopper
+@pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
+@pytest.mark.parametrize(("m", "n"), [(9, 34100), (20, 26000), (40, 17500)])
+def test_a_block_streams_several_tiles_in_turn(m, n, scaling):
+    problem = Problem(Case(m, n, 656, scaling, bias=BF16))
+    assert run_every_route("cutlass", problem, lambda route: route.offer.schedule.turns > 1)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -41,7 +41,7 @@ def built(plant, monkeypatch):
 
 
 def planned(monkeypatch, *arguments, **options):
-    monkeypatch.setattr(warming, "build_all", lambda work, *rest: {request for request, _ in work})
+    monkeypatch.setattr(warming, "build_all", lambda work, *rest: {x.request for x in work})
     return warmup(*arguments, **options)
 
 

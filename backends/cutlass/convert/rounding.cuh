@@ -31,6 +31,12 @@ struct Fp8 {
   static constexpr int kMantissa = kWideRange ? 2 : 3, kBias = (kWideRange ? 15 : 7) + kFnuz;
   static constexpr float kLargest = kWideRange ? 57344 : kFnuz ? 240 : 448;
 
+  // The comparisons keep a NaN.
+  DEVICE static float scale_for(float amax, float limit) {
+    float scale = (amax > limit ? limit : amax) / kLargest;
+    return scale < 0x1p-126f ? 0x1p-126f : scale;
+  }
+
   // Rounds to nearest even and saturates, with no FP8 instruction.
   DEVICE static unsigned encode(float value) {
     constexpr unsigned kLowestExponent = 128 - kBias;

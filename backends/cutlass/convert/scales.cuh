@@ -60,13 +60,10 @@ struct Scale {
 
   DEVICE float preset() const { return p.preset && inside ? p.preset[preset_index] : p.preset_number; }
 
-  // Forms it from a maximum or the preset, stores it, and gives its reciprocal. The comparisons keep a NaN.
+  // Forms it from a maximum or the preset, stores it, and gives its reciprocal.
   template <class Format>
   DEVICE float settle(float scale) const {
-    if (!p.has_preset || p.preset_is_amax) {
-      scale = (scale > p.amax_limit ? p.amax_limit : scale) / Format::kLargest;
-      scale = scale < 0x1p-126f ? 0x1p-126f : scale;
-    }
+    if (!p.has_preset || p.preset_is_amax) scale = Format::scale_for(scale, p.amax_limit);
     constexpr unsigned kExponent = 0x7F800000;
     unsigned bits = __float_as_uint(scale);
     if (p.power_of_two && (bits & kExponent) != kExponent) scale = __uint_as_float((bits + 0x007FFFFF) & kExponent);

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Iterator
 
 from fp8dispatch.backend import Needs, Offer
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import OCP, WIDE
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ALIGNED
 from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch_backends.cutlass.sm90.fusion import fused
 from fp8dispatch_backends.cutlass.sm90.kernel import MOST_GROUPS, TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import candidates
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
@@ -32,12 +34,33 @@ def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     if request.groups and request.groups.count > MOST_GROUPS:
         raise UnsupportedError(f"it takes at most {MOST_GROUPS} groups")
     for kernel, schedule, time_us in candidates(request, device):
-        yield Offer(
-            kernel, time_us, HOST_US, functools.partial(_build, request, kernel, schedule, device), schedule
-        )
+        choice = request, kernel, schedule, device
+        quantizing = functools.partial(_quantizing, *choice, time_us)
+        yield Offer(kernel, time_us, HOST_US, functools.partial(_build, *choice), schedule, quantizing)
 
 
-def _build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
+def _quantizing(
+    request: GemmRequest,
+    kernel: Kernel,
+    schedule: Schedule,
+    device: Device,
+    time_us: float,
+    quantize: QuantizeRequest,
+) -> Offer | None:
+    if (twin := fused(request, kernel, schedule, quantize, device)) is None:
+        return None
+    kernel, schedule = twin
+    build = functools.partial(_build, request, kernel, schedule, device, quantize)
+    return Offer(kernel, time_us, HOST_US, build, schedule)
+
+
+def _build(
+    request: GemmRequest,
+    kernel: Kernel,
+    schedule: Schedule,
+    device: Device,
+    quantize: QuantizeRequest | None = None,
+) -> Launch:
     from fp8dispatch_backends.cutlass.sm90.launch import build  # imports the compiler
 
-    return build(request, kernel, schedule, device)
+    return build(request, kernel, schedule, device, quantize)

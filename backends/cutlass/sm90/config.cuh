@@ -27,6 +27,7 @@ constexpr int kTileQ = TILE_Q;
 constexpr int kTileK = 128;  // one stage, one scale block, and the interval of promotion
 constexpr int kMaxStages = MAX_STAGES;
 constexpr int kMathWarps = 4 * kWarpgroups;
+constexpr int kQuantizers = QUANTIZERS;  // warps that make Q from a 16-bit source; if 0, TMA loads it
 
 // Sets of registers for short sums. 0 is fast accumulation; with 2, promotion overlaps the next wgmmas.
 constexpr int kPartials = PARTIALS;
@@ -38,7 +39,8 @@ constexpr Format kOut = Format(OUT_FORMAT);
 constexpr Format kStaged = Format(STAGED_FORMAT);
 
 struct alignas(64) TensorMap {
-  unsigned char bytes[128];
+  const char* address;
+  unsigned char rest[120];
 };
 
 struct Params {
@@ -46,6 +48,9 @@ struct Params {
   unsigned long long p_cache_hint, q_cache_hint;
   // From one group to the next: the scales' in bytes, the others' in elements.
   long long p_scale_group_stride, q_scale_group_stride, bias_group_stride, out_group_stride;
+  long long q_pitch;  // quantizers: of the source at q_map's address, in elements
+  int k_size, q_span;
+  float amax_limit;
   int groups;
   int p_size, q_size, k_blocks;
   // Row r of P has its scale for block k at (r >> p_shift) * p_stride + k * p_k_stride bytes from p_scale.

@@ -1,7 +1,7 @@
 """How long the SM90 kernels take: a model of a shape's bytes, waves and latencies.
 
-The constants are least-squares fits to every offer's time on some 200 problems on an H100 SXM, with
-weights cold in L2. Their choice is 1.5% slower than the best offer, as a geometric mean.
+The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2: the tiled kernel's on
+420 shapes, over which the choice is 1.1% slower than the best offer as a geometric mean.
 Times are microseconds.
 """
 
@@ -40,7 +40,6 @@ class Fit(NamedTuple):
     scales: float  # the first block scales' trip from memory
     cluster: float  # for each doubling of a cluster
     epilogue: float  # for each 128 x 128 of each tile
-    narrow_boxes: float  # ... and more where it leaves in boxes of under 128 bytes
     received: float  # for each 32 KB that reach an SM
     from_afar: float  # ... and for its share of those that no other SM has just read
     memory_efficiency: float
@@ -50,14 +49,14 @@ class Fit(NamedTuple):
 
 
 LOOPS = {
-    "fast": Loop(0.254, 0.0242, 0.0706),
-    "promoted": Loop(0.237, 0.0565, 0.0765),
-    "blocks": Loop(0.288, 0.013, 0.0997),
-    "groups": Loop(0.45, 0.0135, 0.0603),
+    "fast": Loop(0.25, 0.028, 0.0833),
+    "promoted": Loop(0.231, 0.0576, 0.0854),
+    "blocks": Loop(0.291, 0.00974, 0.0981),
+    "groups": Loop(0.41, 0.0135, 0.19),
 }
 STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
-TILED = Fit(1.6, 0.179, 0.1, 1.16, 0.0946, 0.0591, 0.173, 0.875, 0, 0.336, 6.36)
-STREAM = Fit(1.54, 0.457, 0.0116, 2.26, 0, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
+TILED = Fit(1.73, 0.245, 0.11, 0.944, 0.0674, 0.173, 0.894, 0, 0.327, 4.95)
+STREAM = Fit(1.54, 0.457, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
 BY_LANES_US = 2.5  # for each 128 x 128; an estimate
 
 
@@ -99,8 +98,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
         + waiting * load
     )
     epilogue = (
-        (fit.epilogue + fit.narrow_boxes * (kernel.box_bytes < 128)) * out_bytes / 2
-        + BY_LANES_US * (kernel.variant.by_lanes and kernel.tiled)
+        fit.epilogue * out_bytes / 2 + BY_LANES_US * (kernel.variant.by_lanes and kernel.tiled)
     ) * area
     traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
     body = smooth_max(waves * (blocks * per_block + epilogue), traffic / (fit.memory_efficiency * bandwidth))

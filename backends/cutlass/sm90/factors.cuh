@@ -15,7 +15,7 @@ struct Factors {
   Fp8Divider divider;
   cutlass::arch::ClusterBarrier full, empty;
 
-  DEVICE void init() { full.init(kFetchers), empty.init(kMathWarps); }
+  DEVICE void init() { full.init(kFetchers), empty.init(32 * kMathWarps); }
 
   // Every load is issued before the first is used: a short tile is over in two trips to memory.
   DEVICE void fetch(const Params& params, Tile next, int thread, int phase) {
@@ -69,6 +69,6 @@ struct Factors {
       });
     };
     store_slab(params, with_results, boxes, here, here.p + row);
-    if (slab == kSlabs - 1 && lane_index() == 0) empty.arrive();  // the lanes have met in store_slab
+    if (slab == kSlabs - 1) empty.arrive();
   }
 };

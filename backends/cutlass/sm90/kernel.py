@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fp8dispatch.formats import FP8
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ALIGNED, ceil_div, round_up
 from fp8dispatch.request import GemmRequest, GroupAxis
@@ -15,7 +16,6 @@ from fp8dispatch_backends.sources import Program
 
 ARCH = "sm_90a"
 TILE_K = 128
-SCALE_BATCH = 4
 MOST_STAGES = 12
 MOST_GROUPS = 512  # their table is in shared memory
 SHARED_BYTES = 227 * 1024
@@ -44,6 +44,7 @@ class Variant(NamedTuple):
     sums: Sums
     group_axis: GroupAxis | None = None
     by_lanes: bool = False  # TMA cannot address `out`, or add to it
+    source: torch.dtype | None = None  # of an activation that the kernel quantizes itself
 
     @staticmethod
     def of(request: GemmRequest) -> "Variant":
@@ -76,7 +77,9 @@ class Kernel:
     def __str__(self) -> str:
         grouped = f", grouped along {self.variant.group_axis}" if self.variant.group_axis else ""
         formats = "{} by {} to {}".format(*(FORMAT_NAMES[dtype] for dtype in self.variant[:3]))
-        return f"{self.tile.family} {self.tile.p}x{self.tile.q}, {formats}, {self.variant.sums}{grouped}"
+        source = f", quantizing {FORMAT_NAMES[self.variant.source]}" if self.variant.source else ""
+        shape = f"{self.tile.family} {self.tile.p}x{self.tile.q}"
+        return f"{shape}, {formats}, {self.variant.sums}{grouped}{source}"
 
     @functools.cached_property
     def tiled(self) -> bool:
@@ -88,11 +91,22 @@ class Kernel:
         return min(self.tile.p // 64, 2)
 
     @functools.cached_property
+    def quantizers(self) -> int:
+        """The warps that quantize."""
+        return 8 if self.variant.source else 0
+
+    @functools.cached_property
     def partials(self) -> int:
-        """Two warpgroups on wide tiles hide each other's promotion; the others must hide their own."""
+        """Two sets hide a promotion, where they fit. Two warpgroups also hide each other's additions."""
         if self.variant.sums == "fast":
             return 0
-        return 1 if self.warpgroups == 2 and self.tile.q >= 96 + 32 * (self.tile.p == 128) else 2
+        widest = 128 if self.variant.sums == "blocks" else 96
+        return 2 if self.warpgroups == 1 or (self.tile.p == 128 and self.tile.q <= widest) else 1
+
+    @functools.cached_property
+    def batch(self) -> int:
+        """The blocks whose scales come together, and after which the tensor cores' queue drains."""
+        return 8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4
 
     @functools.cached_property
     def granule(self) -> int:
@@ -109,11 +123,13 @@ class Kernel:
     @functools.cached_property
     def most_resident(self) -> int:
         """The blocks that an SM's registers are made to hold."""
+        if self.quantizers:
+            return 2
         return 1 if self.tiled else 4 if self.sum_registers <= 32 else 3 if self.sum_registers <= 64 else 2
 
     @functools.cached_property
     def threads(self) -> int:
-        return 128 * self.warpgroups + (128 if self.tiled else 64)
+        return 128 * self.warpgroups + (128 if self.tiled else 64) + 32 * self.quantizers
 
     @functools.cached_property
     def stage_bytes(self) -> int:
@@ -131,11 +147,11 @@ class Kernel:
     def memory(self) -> Memory:
         p, q = self.tile.p, self.tile.q
         if not self.tiled:
-            return Memory(MOST_STAGES, 0, round_up(4 * q + 64 + self._ring_bytes(MOST_STAGES), 1024))
+            return Memory(MOST_STAGES, 0, round_up(self._with_rings(8 * q + 64, MOST_STAGES), 1024))
         factors, box_each = 8 * q + 4 * p + 64, 4 * self.warpgroups * 16 * self.box_bytes
         whole_tile = p * q * self.staged_dtype.itemsize // box_each
         for stages in range(MOST_STAGES, 2, -1):
-            fixed = factors + (8 * MOST_GROUPS if self.variant.group_axis else 0) + self._ring_bytes(stages)
+            fixed = self._with_rings(factors + (8 * MOST_GROUPS if self.variant.group_axis else 0), stages)
             boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
             # Past four stages, a tile that leaves in one round is worth more than another stage.
             if boxes == whole_tile or (boxes > 0 and stages <= 4):
@@ -143,11 +159,12 @@ class Kernel:
                 return Memory(stages, boxes, round_up(boxes * box_each + fixed, 1024))
         raise AssertionError(f"{self} does not fit shared memory")
 
-    def _ring_bytes(self, stages: int) -> int:
-        """The barriers, their padding, and the block scales."""
+    def _with_rings(self, before: int, stages: int) -> int:
+        """The bytes `before` the rings, and then their barriers and the block scales."""
         scales = self.tile.p + self.tile.q // self.granule if self.granule else 0
-        batches = ceil_div(stages, SCALE_BATCH) + 1
-        return 16 * stages + 256 + batches * round_up(4 * SCALE_BATCH * scales, 128)
+        batches, alignment = ceil_div(stages, self.batch) + 1, 32 * self.batch
+        barriers = round_up(before + 16 * stages + 16, alignment) + alignment
+        return barriers + batches * round_up(4 * self.batch * scales, alignment)
 
     def shared_bytes(self, stages: int, splits: int = 1) -> int:
         inbox = 32 * self.tile.p * ceil_div(self.tile.q // 8, splits) * (splits - 1)
@@ -165,9 +182,13 @@ class Kernel:
             "GROUP_AXIS": (None, "m", "k").index(self.variant.group_axis),
             "MOST_GROUPS": MOST_GROUPS,
             "WARPGROUPS": self.warpgroups,
+            "QUANTIZERS": self.quantizers,
+            "SOURCE_IS_FP16": self.variant.source == torch.float16,
+            "Q_FORMAT": FP8.index(operands[1]),
             "SLABS": tile.p // 64 // self.warpgroups,
             "TILE_Q": tile.q,
             "PARTIALS": self.partials,
+            "BATCH": self.batch,
             "GRANULE": self.granule,
             "OUT_FORMAT": FORMAT_CODES[self.variant.out_dtype],
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],

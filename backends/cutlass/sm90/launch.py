@@ -1,9 +1,11 @@
 """The run-time side of the SM90 kernels: from a request and a schedule to a launch."""
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8
 from fp8dispatch.layout import Layout, ceil_div
@@ -11,7 +13,8 @@ from fp8dispatch.request import GemmRequest, Groups, Launch, Operand
 from fp8dispatch_backends.arguments import packer
 from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
-from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, SCALE_BATCH, TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.fusion import span_of
+from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 from fp8dispatch_backends.cutlass.sm90.tensor_map import Stack, descriptor
@@ -47,13 +50,20 @@ class Geometry(NamedTuple):
         return Geometry(request.a, request.b, request.out, down, across, *boxes)
 
 
-def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Launch:
+def build(
+    request: GemmRequest,
+    kernel: Kernel,
+    schedule: Schedule,
+    device: Device,
+    quantize: QuantizeRequest | None = None,
+) -> Launch:
+    """With `quantize`, the launch takes its source and preset in place of `a` and its scale."""
     assert device.handle is not None
     gpu, shape = device.handle.index, Geometry.of(request, kernel, schedule)
     function = driver.load(kernel.program, ARCH, kernel.tile.family, gpu)
     block = kernel.threads, kernel.shared_bytes(schedule.stages, schedule.splits)
     cluster = schedule.cluster_p * schedule.cluster_q * schedule.splits
-    grid = shape.clusters_p * cluster, shape.clusters_q, 1
+    grid = ceil_div(shape.clusters_p, schedule.turns) * cluster, shape.clusters_q, 1
     if kernel.tiled:
         clusters = device.processors // cluster
         if cluster > 1:
@@ -62,13 +72,19 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
             clusters = min(clusters, shape.clusters_p * shape.clusters_q)
         grid = clusters * cluster, 1, 1
     run = driver.launcher(function, gpu, grid, *block, cluster, overlapped=True)
-    pack = packer(kernel.program, **_fixed_fields(request, kernel, schedule, shape))
+    pack = packer(
+        kernel.program, **_fixed_fields(request, kernel, schedule, shape), **_source_fields(quantize)
+    )
     p_map, p_edge, q_map, q_edge, out_map, scale_map, scale_edge = _maps(
         request, kernel, schedule, shape, gpu
     )
 
     swapped = not kernel.tiled
     p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
+    q_is_number = not q_is_tensor
+    if quantize:
+        q_is_tensor = bool(quantize.preset and quantize.preset.grid)
+        q_is_number = bool(quantize.preset) and not q_is_tensor
     out_is_tensor = request.out_scale is not None
     out_is_number = request.out.dtype in FP8 and not out_is_tensor
 
@@ -92,7 +108,7 @@ def build(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Devi
             out_scale.data_ptr() if out_is_tensor else 0,
             0 if bias is None else bias.data_ptr(),
             0.0 if p_is_tensor else p_scale,
-            0.0 if q_is_tensor else q_scale,
+            q_scale if q_is_number else 0.0,
             out_scale if out_is_number else 1.0,
             out_at,
             0 if offsets is None else offsets.data_ptr(),
@@ -123,7 +139,7 @@ def _maps(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape: Geome
         return [*maps, b"", b""]
     tile_rows = shape.p_box_rows * schedule.cluster_q
     return maps + [
-        descriptor(shape.p.scale, rows, 4 * SCALE_BATCH, gpu) for rows in (tile_rows, p_size % tile_rows)
+        descriptor(shape.p.scale, rows, 4 * kernel.batch, gpu) for rows in (tile_rows, p_size % tile_rows)
     ]
 
 
@@ -163,6 +179,17 @@ def _fixed_fields(
         "taller": p_size % shape.clusters_p,
         "splits": schedule.splits,
         "split_blocks": ceil_div(k_blocks, schedule.splits),
+    }
+
+
+def _source_fields(quantize: QuantizeRequest | None) -> dict[str, float]:
+    if quantize is None:
+        return dict.fromkeys(("q_pitch", "k_size", "q_span", "amax_limit"), 0)
+    return {
+        "q_pitch": quantize.source.strides[0],
+        "k_size": quantize.source.shape[1],
+        "q_span": span_of(quantize) or 0,
+        "amax_limit": quantize.amax_limit or math.inf,
     }
 
 

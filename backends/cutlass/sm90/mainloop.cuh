@@ -57,9 +57,9 @@ struct ColumnScales {
   static constexpr int kCount = kGranule == 1 ? kTileQ / 4 : kScalesQ;
   alignas(16) float values[kCount];
 
-  DEVICE void load(const ScaleBatch& batch, int block) {
+  DEVICE void load(const float* scales) {
     using Run = cute::conditional_t<kGranule != 1, float, cute::conditional_t<kTileQ % 16 == 0, float4, float2>>;
-    const Run* runs = reinterpret_cast<const Run*>(batch.q[block]);
+    const Run* runs = reinterpret_cast<const Run*>(scales);
 #pragma unroll
     for (int i = 0; kBlockScaled && i < sizeof(values) / sizeof(Run); ++i)
       reinterpret_cast<Run*>(values)[i] = runs[kGranule == 1 ? 4 * i + lane_index() % 4 : i];
@@ -93,12 +93,15 @@ struct PromotingMultiplier {
     // Large tiles have no cycle to spare for a loop's edge, and in a long body ptxas leaves fewer
     // register bank conflicts.
 #pragma unroll 1
-    for (; kSlabs * kTileQ > 128 && kGranule != 1 && blocks >= 2 * kBatch; blocks -= 2 * kBatch)
+    for (; kBatch == 4 && kSlabs * kTileQ > 128 && kGranule != 1 && blocks >= 2 * kBatch; blocks -= 2 * kBatch)
       accumulate<kBatch>(sums, 0, true), accumulate<kBatch>(sums, 0, true);
 #pragma unroll 1
     for (; blocks >= kBatch; blocks -= kBatch) accumulate<kBatch>(sums, 0, true);
+    int block = 0;
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block) accumulate<1>(sums, block, block + 1 == blocks);
+    for (; kBatch > 4 && block + 2 <= blocks; block += 2) accumulate<2>(sums, block, block + 2 == blocks);
+#pragma unroll 1
+    for (; block < blocks; ++block) accumulate<1>(sums, block, block + 1 == blocks);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) retire(slab);
   }
@@ -118,7 +121,7 @@ struct PromotingMultiplier {
       if (kBlockScaled) wait(scale_ring.full[batch.index], batch.phase);
       stages.wait_until_full();
     }
-    const ScaleBatch& scales = scale_ring.batch(batch.index);
+    ScaleBatch& scales = scale_ring.batch(batch.index);
     Slab partials[kSets];
     ColumnScales columns;
     int stage_of[kSets];
@@ -128,10 +131,10 @@ struct PromotingMultiplier {
       if (unit > 0 && unit < kUnits && slab == 0) stages.wait_until_full();
       float2 rows = {};
       if (kBlockScaled && done >= 0) {
-        const float4* row = scales.p + warp_row(stages.warp, done_slab) + lane_index() / 4;
         const int block = first + done / kSlabs;
-        if (done_slab == 0) columns.load(scales, block);
-        rows = {(&row[0].x)[block], (&row[8].x)[block]};
+        const float* row = &scales.of_p(warp_row(stages.warp, 0), lane_index() / 4, block) + 64 * done_slab * kBatch;
+        if (done_slab == 0) columns.load(kQuantizers ? scale_ring.q_of_stage(stage_of[done % kSets]) : scales.q[block]);
+        rows = {row[0], row[8 * kBatch]};
       }
       if (unit < kUnits) {
         pin(partials[unit % kSets]);
@@ -145,12 +148,12 @@ struct PromotingMultiplier {
       pin(partials[done % kSets]);
       if (done_slab == kSlabs - 1) stages.release(stage_of[done % kSets]);
       if (done == kUnits - 1) {
-        // The lanes have met in the wgmma wait, after their last read of these scales.
-        if (kBlockScaled && ends_batch && lane_index() == 0) scale_ring.empty[batch.index].arrive();
+        if (kBlockScaled && ends_batch) scale_ring.empty[batch.index].arrive();
         if (ends_batch) batch.advance(kBatchesHeld);
         ready = is_full(stages.ring, stages.cursor) & (!kBlockScaled || is_full(scale_ring, batch));
       }
       promote(sums[done_slab], partials[done % kSets], rows, columns);
+      pin(sums[done_slab]);  // or the compiler may put the additions off, and spill
     }
   }
 };

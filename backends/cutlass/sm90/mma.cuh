@@ -30,6 +30,9 @@ struct Stages {
   Stage* stages;
   int warp, readers;
   Cursor cursor;
+  // The first stage's barrier in the block that this lane tells. Behind a shuffle, which ptxas does not
+  // repeat, it stays in a register, and is not worked out anew while the tensor cores wait.
+  unsigned remote_empty = !kTiled || kGroupAxis == kGroupsAlongK ? 0 : __shfl_sync(~0u, cute::set_block_rank(cute::cast_smem_ptr_to_uint(ring.empty), lane_index() % 8), lane_index());
 
   DEVICE void wait_until_full() { wait(ring.full[cursor.index], cursor.phase); }
   DEVICE void advance() { cursor.advance(params.stages); }
@@ -45,9 +48,15 @@ struct Stages {
   }
 
   // Each warp tells each block that wrote into the stage. Its lanes have met in the wgmma wait before.
+  // Where a stage guards scales that each lane reads for itself, each lane arrives.
   DEVICE void release(int stage) {
-    if (kTiled) ring.empty[stage].arrive(lane_index(), lane_index() < readers);
-    else if (lane_index() == 0) ring.empty[stage].arrive();
+    if (kGroupAxis == kGroupsAlongK)  // which has no register to spare
+      ring.empty[stage].arrive(lane_index(), lane_index() < readers);
+    else if (kTiled)  // predicated, since after a branch ptxas would no longer trust the lanes to agree
+      asm volatile("{.reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
+                   :
+                   : "r"(remote_empty + stage * unsigned(sizeof(ring.empty[0]))), "r"(lane_index()), "r"(readers));
+    else if (kQuantizers || lane_index() == 0) ring.empty[stage].arrive();
   }
 
  private:

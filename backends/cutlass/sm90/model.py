@@ -22,7 +22,7 @@ GROUPED_WIDTHS = (96, 128)
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each block
 MANY_ROWS = 1536
-SMALL_WEIGHT, MEDIUM_WEIGHT = 8e6, 20e6  # bytes
+SMALL_WEIGHT, MEDIUM_WEIGHT, LARGE_WEIGHT = 8e6, 20e6, 50e6  # bytes
 
 
 def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, Schedule, float]]:
@@ -95,19 +95,22 @@ def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Sche
             clusters = usable_processors(problem.processors, splits) // splits
             per_sm = ceil_div(fewest * down, clusters)
             no_empty_split = ceil_div(blocks, splits) * (splits - 1) < blocks
-            if no_empty_split and (per_sm == 1 or (splits == 1 and down == 1)):
+            # With more rows than its width, splitting K is all that it has over the tiled kernel.
+            if no_empty_split and (down == 1 if splits == 1 else per_sm == 1):
                 tiles = min(per_sm * clusters // down, ceil_div(n, 8))
-                yield kernel, Schedule(_stream_stages(problem, kernel, per_sm, splits), tiles, splits)
+                # An SM's tiles end soonest side by side, but over a long stream they drift apart.
+                in_turn = per_sm > kernel.most_resident or n * problem.k >= LARGE_WEIGHT
+                turns, resident = (per_sm, 1) if in_turn else (1, per_sm)
+                stages = stream_stages(n * problem.k, kernel, resident, splits)
+                yield kernel, Schedule(stages, tiles, splits, turns=turns)
 
 
-def _stream_stages(problem: Problem, kernel: Kernel, per_sm: int, splits: int) -> int:
+def stream_stages(weight_bytes: int, kernel: Kernel, per_sm: int, splits: int) -> int:
     """Leaving half of each SM free lets the next kernel start early, which saves it half a microsecond.
 
     But its blocks may then land two to an SM, which costs in proportion to the weight. So a block of a
     large weight takes all the shared memory that is its share, in stages that it hardly needs.
     """
-    leaves_room = per_sm == 1 and problem.n * problem.k < (MEDIUM_WEIGHT if splits > 1 else SMALL_WEIGHT)
-    share = (
-        SM_SHARED_BYTES // (2 if leaves_room else min(per_sm, kernel.most_resident)) - RESERVED_SHARED_BYTES
-    )
+    leaves_room = per_sm == 1 and weight_bytes < (MEDIUM_WEIGHT if splits > 1 else SMALL_WEIGHT)
+    share = SM_SHARED_BYTES // (2 if leaves_room else per_sm) - RESERVED_SHARED_BYTES
     return min(kernel.memory.stages, (share - kernel.shared_bytes(0, splits)) // kernel.stage_bytes)

@@ -26,6 +26,10 @@ struct Cursor {
   DEVICE void advance(int buffers) {
     if (++index == buffers) index = 0, phase ^= 1;
   }
+  // By at most a whole ring.
+  DEVICE void skip(int steps, int buffers) {
+    if ((index += steps) >= buffers) index -= buffers, phase ^= 1;
+  }
 };
 
 template <int kBuffers>
@@ -84,7 +88,7 @@ struct Loader {
   // Blocks [k_begin, k_end) of the tile at (p, q).
   DEVICE void load_tile(int p, int q, int k_begin, int k_end, int q_group = 0) {
     const TensorMap *p_map = p_source.boxes.at(p + p_source.first_row), *q_map = q_source.boxes.at(q + q_source.first_row);
-    const int bytes = p_source.bytes_at(p) + q_source.bytes_at(q);
+    const int bytes = p_source.bytes_at(p) + (kQuantizers ? 0 : q_source.bytes_at(q));
 #pragma unroll 1
     for (int k = k_begin; k < k_end; ++k, cursor.advance(stage_count)) {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
@@ -94,7 +98,7 @@ struct Loader {
       if (kGroupAxis == kGroupsAlongM) q_source.load(q_map, full, stages[cursor.index].q, q, k, q_group);
       else if (kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
       p_source.load(p_map, full, stages[cursor.index].p, p, k);
-      if (!kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
+      if (!kTiled && !kQuantizers) q_source.load(q_map, full, stages[cursor.index].q, q, k);
     }
   }
 

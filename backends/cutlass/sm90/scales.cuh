@@ -1,12 +1,12 @@
 // Block scales on their way through shared memory, taken from the caller's own layout.
 //
 // wgmma and TMA use nearly all of shared memory's cycles, so every other access delays them. Scales
-// therefore come four blocks of K at a time: by one TMA copy where their layout allows, else gathered.
+// therefore come several blocks of K at a time: by one TMA copy where their layout allows, else gathered.
 #pragma once
 
 #include "sm90/pipeline.cuh"
 
-constexpr int kBatch = 4;
+constexpr int kBatch = BATCH;  // blocks
 constexpr int kBatchesHeld = (kMaxStages + kBatch - 1) / kBatch + 1;
 constexpr int kScalesQ = kTileQ / (kBlockScaled ? kGranule : kTileQ);
 
@@ -15,14 +15,21 @@ DEVICE int place_of_column(unsigned column) {
   return kTileQ % 16 ? column : column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
 }
 
-struct alignas(128) ScaleBatch {
-  float4 p[kTileP];  // one row's, for each block
+struct alignas(32 * kBatch) ScaleBatch {
+  float p[kTileP][kBatch];  // swizzled by the width of a row
   float q[kBatch][kScalesQ];
+
+  // Of row `eights` + `row`, where the first is a multiple of 8.
+  DEVICE float& of_p(int eights, unsigned row, unsigned block) {
+    return ((p + eights)[row] + (block / 4 ^ row * kBatch / 32 % (kBatch / 4)) * 4)[block % 4];
+  }
 };
 
-struct alignas(128) ScaleRing : Ring<kBatchesHeld> {
+struct alignas(ScaleBatch) ScaleRing : Ring<kBatchesHeld> {
   // The batches follow this struct, where there are any.
   DEVICE ScaleBatch& batch(int index) { return reinterpret_cast<ScaleBatch*>(this + 1)[index]; }
+  // Quantizers put Q's scales here, and the stage's own barriers guard them.
+  DEVICE float* q_of_stage(unsigned stage) { return batch(stage / kBatch).q[stage % kBatch]; }
 };
 
 constexpr int kScaleBytes = kBlockScaled * kBatchesHeld * sizeof(ScaleBatch);
@@ -46,16 +53,16 @@ struct ScaleLoader {
       ScaleBatch& batch = ring.batch(cursor.index);
       auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
       if (const TensorMap* map = p_scale_map(params, p); map && thread == 0) {
-        ring.full[cursor.index].expect_transaction(min(kTileP, params.p_size - p) * sizeof(float4));
+        ring.full[cursor.index].expect_transaction(min(kTileP, params.p_size - p) * sizeof(batch.p[0]));
         cute::SM90_TMA_LOAD_2D::copy(map, full, params.p_cache_hint, batch.p, k, p);
       }
       if (const int block = thread % kBatch; k + block < k_end) {
         const Grid p_block = p_scales.from_block(k + block), q_block = q_scales.from_block(k + block);
 #pragma unroll 1
         for (int i = params.p_scales_by_tma ? kTileP : thread / kBatch; i < kTileP; i += threads / kBatch)
-          copy_async(&batch.p[i].x + block, p_block.at(p + i));
+          copy_async(&batch.of_p(0, i, block), p_block.at(p + i));
 #pragma unroll 1
-        for (int i = thread / kBatch; i < kScalesQ; i += threads / kBatch)
+        for (int i = thread / kBatch; !kQuantizers && i < kScalesQ; i += threads / kBatch)
           copy_async(batch.q[block] + (kGranule == 1 ? place_of_column(i) : i), q_block.at(q + i * kGranule));
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(full);  // when this thread's copies have landed

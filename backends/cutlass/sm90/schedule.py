@@ -11,8 +11,10 @@ class Schedule(NamedTuple):
     splits: int = 1  # stream: the blocks of a cluster, each with its part of K
     cluster_p: int = 1  # tiled: the blocks of a cluster that share a tile of the weight
     cluster_q: int = 1  # ... and that share a tile of the activation
+    turns: int = 1  # stream: the tiles that a block takes, one after another
 
     def __str__(self) -> str:
         if self.tiles:
-            return f"({self.stages} stages, {self.tiles} tiles of the weight, K split {self.splits} ways)"
+            share = f"{self.turns} to a block" if self.turns > 1 else f"K split {self.splits} ways"
+            return f"({self.stages} stages, {self.tiles} tiles of the weight, {share})"
         return f"({self.stages} stages, clusters of {self.cluster_p}x{self.cluster_q})"

@@ -5,13 +5,17 @@
 // The blocks of a cluster split K. Each warp's sums are cut into pieces of 8 columns, and each piece has an
 // owner among those blocks, to whose shared memory the others send theirs. The owner adds them in a fixed
 // order, so the bits do not depend on timing, and there is no workspace.
+//
+// If K is not split, a block may take several tiles in turn.
 #include "sm90/mainloop.cuh"
+#include "sm90/quantizer.cuh"
 
-static_assert(kSlabs == 1);
+static_assert(kSlabs == 1 && kPartials == 2);
 constexpr int kPieces = kTileQ / 8;
 
 struct Shared {
   float q_scales[kTileQ];
+  unsigned maxima[kTileQ];
   cutlass::arch::ClusterTransactionBarrier received[8];  // one for each math warp
   Ring<kMaxStages> ring;
   cutlass::arch::ClusterBarrier loading;
@@ -22,14 +26,20 @@ static_assert(sizeof(Shared) + kScaleBytes <= STAGES_OFFSET, "kernel.py counts s
 struct Work {
   int tile, p, rows, q, rank, k_begin, k_end;
 
-  DEVICE explicit Work(const Params& params)
-      : tile(cute::cluster_id_in_grid().x),
+  DEVICE Work(const Params& params, int tile)
+      : tile(tile),
         p(tile * params.rows + min(tile, params.taller)),
         rows(params.rows + (tile < params.taller)),
         q(blockIdx.y * kTileQ),
         rank(cute::block_rank_in_cluster()),
         k_begin(rank * params.split_blocks),
         k_end(min(k_begin + params.split_blocks, params.k_blocks)) {}
+
+  DEVICE int tiles_left(const Params& params) const { return (params.clusters_p - tile + gridDim.x - 1) / gridDim.x; }
+  DEVICE bool advance(const Params& params) {
+    *this = Work(params, tile + gridDim.x);
+    return tile < params.clusters_p;
+  }
 };
 
 // One warp's exchange with the same warp of the other blocks. Piece j belongs to block (warp + j) % splits.
@@ -95,7 +105,8 @@ struct Output {
       : params(params), q_scales(reinterpret_cast<float2*>(shared.q_scales) + lane_index() % 4) {
     const int column = work.q + lane_index() % 4 * 2;
     column_bytes = params.out_q_stride * bytes_of(kOut);
-    float q_scale = kBlockScaled ? 1.f : q_grid(params).value(work.q + threadIdx.x);
+    const bool fetches_q = !kBlockScaled && !kQuantizers && work.tile < gridDim.x;  // for all of its tiles
+    float q_scale = !fetches_q ? 1.f : q_grid(params).value(work.q + threadIdx.x);
     unsigned bias[2];
     out_scale = out_scale_value(params);
 #pragma unroll
@@ -108,7 +119,7 @@ struct Output {
       asm volatile("" : "+l"(rows[i]), "+r"(columns[i]));  // or the compiler would sink them below the main loop
     }
     for (int i = 0; i < 2; ++i) biases[i] = bits_to_float(bias[i], params.bias_format);
-    if constexpr (!kBlockScaled) {
+    if (fetches_q) {
       if (threadIdx.x < kTileQ) shared.q_scales[threadIdx.x] = q_scale;
       keep_order();
       cutlass::arch::NamedBarrier::sync(32 * kMathWarps, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
@@ -142,20 +153,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   auto& shared = *reinterpret_cast<Shared*>(memory);
   auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
   const int warp = warp_index();
-  const Work work(params);
+  Work work(params, cute::cluster_id_in_grid().x);
 
   if (warp == kMathWarps && cute::elect_one_sync()) {
-    prefetch_descriptor(p_source(params).boxes.at(work.p)), prefetch_descriptor(q_source(params).boxes.at(work.q));
-    shared.ring.init(1, kMathWarps);
+    prefetch_descriptor(p_source(params).boxes.at(work.p));
+    if (!kQuantizers) prefetch_descriptor(q_source(params).boxes.at(work.q));
+    shared.ring.init(kQuantizers ? 1 + 32 : 1, (kQuantizers ? 32 : 1) * kMathWarps);
     shared.loading.init(1);
     cutlass::arch::fence_barrier_init();
   }
   if (warp == 0 && cute::elect_one_sync()) {
-    if (kBlockScaled) shared.scale_ring.init(32, kMathWarps);
+    if (kBlockScaled) shared.scale_ring.init(32, 32 * kMathWarps);
 #pragma unroll
     for (int i = 0; i < kMathWarps; ++i) shared.received[i].init(1);
     cutlass::arch::fence_barrier_init();
   }
+  if (kQuantizers && threadIdx.x < kTileQ) shared.maxima[threadIdx.x] = 0;
   __syncthreads();
   if (params.splits > 1) cute::cluster_arrive_relaxed();
 
@@ -163,29 +176,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     Exchange exchange(params, work, shared, stages, warp);
     if (params.splits > 1) cute::cluster_wait();  // the others' barriers exist
     wait_for_previous_kernel();
-    Output output(params, work, shared, warp);
-    Sums sums;
-    Multiplier{{params, shared.ring, stages, warp, 1}, shared.scale_ring}.multiply_tile(sums, work.k_end - work.k_begin, [](int) {});
-    if (params.splits > 1) exchange.reduce(sums[0]);
-    output.write(sums[0], exchange.owned);
+    Multiplier multiplier{{params, shared.ring, stages, warp, 1}, shared.scale_ring};
+    do {
+      Output output(params, work, shared, warp);
+      Sums sums;
+      multiplier.multiply_tile(sums, work.k_end - work.k_begin, [](int) {});
+      if (params.splits > 1) exchange.reduce(sums[0]);
+      output.write(sums[0], exchange.owned);
+    } while (work.advance(params));
     return;
   }
   if (warp == kMathWarps) {
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();
       shared.loading.arrive();
-      Loader{shared.ring, stages, params.stages, p_source(params), q_source(params)}.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      Loader loader{shared.ring, stages, params.stages, p_source(params), q_source(params)};
+      do loader.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      while (work.advance(params));
       let_next_kernel_start();
     }
-  } else {
+  } else if (!kQuantizers || warp == kMathWarps + 1) {
     if (cute::elect_one_sync()) prefetch_weight(p_source(params).boxes.at(work.p), shared.loading, work.p, work.k_begin, work.k_end);
     if constexpr (kBlockScaled) {
       __syncwarp();
       wait_for_previous_kernel();
       ScaleLoader loader{params, shared.scale_ring, unsigned(lane_index()), 32};
-      loader.load_tile(p_grid(params), q_grid(params), work.p, work.q, work.k_begin, work.k_end);
+      do loader.load_tile(p_grid(params), q_grid(params), work.p, work.q, work.k_begin, work.k_end);
+      while (work.advance(params));
       asm volatile("cp.async.wait_all;" ::: "memory");
     }
+  } else if constexpr (kQuantizers > 0) {
+    const int tiles = work.tiles_left(params);
+    wait_for_previous_kernel();
+    Quantizer{params, shared.ring, shared.scale_ring, stages, shared.maxima, shared.q_scales, warp - kMathWarps - 2}.run(work.k_begin, work.k_end, tiles);
   }
   __syncwarp();
   if (params.splits > 1) cute::cluster_wait();

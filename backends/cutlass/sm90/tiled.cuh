@@ -21,7 +21,7 @@ struct Shared {
 using Boxes = Box[kBuffers][kBoxes];
 static_assert(sizeof(Shared) + kScaleBytes + kMathWarps * sizeof(Boxes) <= STAGES_OFFSET, "see kernel.py");
 
-// Each arrival on a barrier costs the wgmmas a cycle, so no more threads gather than have work.
+// No more threads gather than have work.
 DEVICE int gatherers(const Params& params) {
   return params.p_scales_by_tma ? min(kBatch * kScalesQ, kFetchers) : kFetchers;
 }
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
     cutlass::arch::fence_barrier_init();
   }
   if (warp == 1 && cute::elect_one_sync()) {
-    if (kBlockScaled) shared.scale_ring.init(gatherers(params), kMathWarps);
+    if (kBlockScaled) shared.scale_ring.init(gatherers(params), 32 * kMathWarps);
     shared.loading.init(1);
     shared.factors.init();
     cutlass::arch::fence_barrier_init();
