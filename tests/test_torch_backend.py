@@ -252,8 +252,12 @@ def test_what_torch_cannot_do_is_declined(pose, gpu, case, reason):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS[:2])
-def test_the_estimate_grows_smoothly(scaling):
-    times = [
-        routes_of("torch", Case(m, 4096, 4096, scaling), "sm90")[0].offer.device_us for m in range(1, 600, 8)
-    ]
-    assert all(earlier < later < 1.03 * earlier for earlier, later in itertools.pairwise(times))
+def test_the_estimate_steps_only_where_a_wave_of_tiles_ends(scaling):
+    """512 rows make 128 tiles, and the H100 has 132 processors."""
+    rows = range(1, 600, 8)
+    times = [routes_of("torch", Case(m, 4096, 4096, scaling), "sm90")[0].offer.device_us for m in rows]
+    growth = {
+        m: later / earlier for m, (earlier, later) in zip(rows[1:], itertools.pairwise(times), strict=True)
+    }
+    assert min(growth.values()) > 1
+    assert [m for m, factor in growth.items() if factor >= 1.03] == [513]
