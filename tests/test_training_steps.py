@@ -236,9 +236,11 @@ def test_a_transformers_step_peaks_no_higher_than_in_bf16(recipe):
     def peak(recipe):
         parameters, loss = transformer(recipe, 1024, 2816, 1024)
         torch.autograd.grad(loss(), parameters)
+        gc.collect()  # whatever is freed during the step would count in its favour
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # The allocated bytes would include the slack of whichever cached blocks earlier tests have left.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.autograd.grad(loss(), parameters)
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     assert peak(recipe) <= peak(None)
