@@ -261,3 +261,4 @@ def test_the_estimate_steps_only_where_a_wave_of_tiles_ends(scaling):
     }
     assert min(growth.values()) > 1
     assert [m for m, factor in growth.items() if factor >= 1.03] == [513]
+    assert growth[513] < {"tensorwise": 1.16, "rowwise": 1.51}[scaling]
