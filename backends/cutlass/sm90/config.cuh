@@ -1,7 +1,8 @@
 // What both SM90 kernels are configured by: the macros that kernel.py defines, and the launch's argument.
 //
 // A block computes a tile of kTileP x kTileQ. P is the operand that wgmma takes 64 rows at a time, and Q
-// the one whose width it takes in steps of 8. In `tiled` P is the activation; in `stream` it is the weight.
+// the one whose width it takes in steps of 8. P is the activation, unless the operands are swapped: always
+// in `stream`, and in `tiled` where the launch says so.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -37,6 +38,7 @@ constexpr bool kBlockScaled = kGranule != 0;
 constexpr Format kOut = Format(OUT_FORMAT);
 // fp32 where `out` may be accumulated into, so that the sum is rounded only once; else kOut.
 constexpr Format kStaged = Format(STAGED_FORMAT);
+constexpr bool kMaySwap = MAY_SWAP, kMaySplit = MAY_SPLIT;
 
 struct alignas(64) TensorMap {
   const char* address;
@@ -58,11 +60,10 @@ struct Params {
   int p_scales_by_tma;
   int bias_format, accumulate;
   int stages, p_box_rows, q_box_rows;
-  // tiled: the cluster's shape in blocks, the problem's in clusters, and the height of a band of those.
-  int cluster_p, cluster_q, clusters_p, clusters_q, band;
-  // stream: a tile has `rows` rows, or one more if it is among the first `taller`, and the blocks of a
-  // cluster each take `split_blocks` of K.
-  int rows, taller, splits, split_blocks;
+  // tiled: the cluster's shape in blocks, the problem's in clusters, and how many of those a band has along M.
+  int cluster_p, cluster_q, clusters_p, clusters_q, band, swapped;
+  int rows, taller;  // stream: a tile has `rows` rows, or one more if it is among the first `taller`
+  int splits, split_blocks;  // if there are several, the blocks of a cluster each take this much of one tile's K
 
   const float* p_scale;  // or null, for the number below
   const float* q_scale;
@@ -71,6 +72,7 @@ struct Params {
   float p_number, q_number, out_number;
   void* out;
   const int* offsets;
+  int* counter;  // zero at first; or null, if the clusters take their tiles in a fixed order
   TensorMap p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map;
 };
 
@@ -98,6 +100,12 @@ DEVICE Grid p_grid(const Params& x, int group = 0) {
 DEVICE Grid q_grid(const Params& x, int group = 0) {
   return {reinterpret_cast<const char*>(x.q_scale) + group * x.q_scale_group_stride, x.q_number, x.q_size, x.q_shift, x.q_stride, x.q_k_stride};
 }
+
+DEVICE bool is_swapped(const Params& x) { return kMaySwap && x.swapped; }
+DEVICE bool is_split(const Params& x) { return kMaySplit && x.splits > 1; }
+// This block's part of K.
+DEVICE int first_block(const Params& x) { return !kTiled || is_split(x) ? cute::block_rank_in_cluster() * x.split_blocks : 0; }
+DEVICE int end_block(const Params& x) { return kMaySplit ? min(first_block(x) + x.split_blocks, x.k_blocks) : x.k_blocks; }
 
 DEVICE unsigned bias_bits(const Params& x, int index, int size, int group = 0) {
   return x.bias ? load_bits(x.bias, group * x.bias_group_stride + min(index, size - 1), x.bias_format) : 0;

@@ -73,6 +73,9 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     m, n, k, out_bytes, processors, bandwidth, groups = problem
     tile, sums, blocks = kernel.tile, kernel.variant.sums, ceil_div(ceil_div(k, TILE_K), schedule.splits)
     cluster = schedule.splits * schedule.cluster_p * schedule.cluster_q
+    traffic = groups * (n * k + (TILED if kernel.tiled else STREAM).others_exposed * (m * k + m * n * out_bytes))
+    if schedule.swapped:
+        m, n = n, m
     if kernel.tiled:
         fit, loop = TILED, LOOPS[sums]
         down, across = ceil_div(m, tile.p), ceil_div(n, tile.q)
@@ -90,7 +93,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     def smooth_max(*limits: float) -> float:
         return sum(limit**fit.sharpness for limit in limits) ** (1 / fit.sharpness)
 
-    multiplying = loop.per_product * area + loop.per_sum * 2 * area / kernel.warpgroups + loop.fixed
+    multiplying = loop.per_product * area + loop.per_sum * 2 * area / min(kernel.warpgroups, 2) + loop.fixed
     load = busy / processors
     waiting = fit.from_afar * (a_size / across / a_shared_by + b_size / down / b_shared_by)
     per_block = (
@@ -100,7 +103,6 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     epilogue = (
         fit.epilogue * out_bytes / 2 + BY_LANES_US * (kernel.variant.by_lanes and kernel.tiled)
     ) * area
-    traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
     body = smooth_max(waves * (blocks * per_block + epilogue), traffic / (fit.memory_efficiency * bandwidth))
     start = fit.fixed + fit.scales * bool(kernel.granule)
     return start + fit.cluster * math.log2(cluster) + body

@@ -7,9 +7,10 @@
 #include "sm90/store.cuh"
 
 constexpr int kFetchers = 96;  // threads
+constexpr int kBiases = kMaySwap && kTileP > kTileQ ? kTileP : kTileQ;
 
 struct Factors {
-  float4 scales[kTileQ / 4], biases[kTileQ / 4];  // by place_of_column
+  float4 scales[kTileQ / 4], biases[kBiases / 4];  // by place_of_column; swapped operands have a bias for each row
   float rows[kTileP];
   Tile tile;
   Fp8Divider divider;
@@ -19,7 +20,8 @@ struct Factors {
 
   // Every load is issued before the first is used: a short tile is over in two trips to memory.
   DEVICE void fetch(const Params& params, Tile next, int thread, int phase) {
-    constexpr int kRounds = (kTileQ + kFetchers - 1) / kFetchers;
+    constexpr int kRounds = (kBiases + kFetchers - 1) / kFetchers;
+    const bool swapped = is_swapped(params);
     wait(empty, phase ^ 1);
 #pragma unroll 1
     for (int row = thread; !kBlockScaled && row < kTileP; row += kFetchers) {
@@ -30,15 +32,15 @@ struct Factors {
     unsigned bias[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      int column = next.q + kFetchers * i + thread;
-      scale[i] = kBlockScaled ? 1.f : q_grid(params, next.group).value(column);
-      bias[i] = bias_bits(params, column, params.q_size, next.group);
+      const int index = kFetchers * i + thread;
+      scale[i] = kBlockScaled || kFetchers * i >= kTileQ ? 1.f : q_grid(params, next.group).value(next.q + index);
+      bias[i] = bias_bits(params, (swapped ? next.p : next.q) + index, swapped ? params.p_size : params.q_size, next.group);
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      if (kFetchers * i + thread >= kTileQ) continue;
-      int place = place_of_column(kFetchers * i + thread);
-      (&scales->x)[place] = scale[i], (&biases->x)[place] = bits_to_float(bias[i], params.bias_format);
+      const int index = kFetchers * i + thread, place = place_of_column(index);
+      if (index < kTileQ) (&scales->x)[place] = scale[i];
+      if (index < kBiases) (&biases->x)[swapped ? index : place] = bits_to_float(bias[i], params.bias_format);
     }
     if (thread == 0) tile = next, divider = Fp8Divider(divisor);
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -47,7 +49,7 @@ struct Factors {
 
   // By a math warp, for each slab in turn. The sums are only read: ptxas would wait for the wgmmas in
   // flight before it let them be written.
-  DEVICE void store(const Params& params, const Slab& sums, Box (&boxes)[kBoxes], int warp, int slab, int& phase) {
+  DEVICE void store(const Params& params, const Slab& sums, Boxes* buffers, int warp, int slab, int& phase) {
     if (slab == 0) wait(full, phase), phase ^= 1;
     Tile here = tile;
     if (kGroupAxis != kGroupsAlongM) here.row_begin = 0, here.row_end = params.p_size;  // known, so not read
@@ -68,7 +70,24 @@ struct Factors {
         return rounded(fmaf(scaled, kBlockScaled ? 1.f : (&scale.x)[column], (&bias.x)[column]));
       });
     };
-    store_slab(params, with_results, boxes, here, here.p + row);
+    if (!is_swapped(params)) {
+      store_slab(params, with_results, buffers[warp][slab % kBuffers], here, here.p + row);
+    } else if constexpr (kMaySwap) {
+      const float* bias = &biases->x + row + lane_index() / 4;
+      const float upper_bias = bias[0], lower_bias = bias[8];
+      auto result = [&](int i) {
+        const float4 scale = scales[i / 8 * 4 + lane_index() % 4];
+        return fmaf(sums[i] * (&scale.x)[i % 8 / 4 * 2 + i % 2], i % 4 < 2 ? upper : lower, i % 4 < 2 ? upper_bias : lower_bias);
+      };
+      Box* boxes = buffers[warp / 4 * 4][0] + slab % kBuffers * 4 * kBoxes;
+      store_swapped_slab(params, result, boxes, warp, here.p + row / 64 * 64, here.q);
+    }
     if (slab == kSlabs - 1) empty.arrive();
+  }
+
+  // By a math warp that has no rows in the tile.
+  DEVICE void pass(int& phase) {
+    wait(full, phase), phase ^= 1;
+    empty.arrive();
   }
 };

@@ -73,6 +73,7 @@ class Kernel:
 
     tile: Tile
     variant: Variant
+    lab: tuple = ()
 
     def __str__(self) -> str:
         grouped = f", grouped along {self.variant.group_axis}" if self.variant.group_axis else ""
@@ -88,7 +89,19 @@ class Kernel:
     @functools.cached_property
     def warpgroups(self) -> int:
         """The warpgroups that multiply."""
-        return min(self.tile.p // 64, 2)
+        return 3 if self.tile.p == 192 else min(self.tile.p // 64, 2)
+
+    @functools.cached_property
+    def may_swap(self) -> bool:
+        """Whether a tiled kernel's main loop is the same for either order of the operands."""
+        variant = self.variant
+        plain_store = self.staged_dtype.itemsize == 2 and not (variant.by_lanes or variant.group_axis)
+        return self.tiled and plain_store and not self.granule and variant.a_dtype == variant.b_dtype
+
+    @functools.cached_property
+    def may_split(self) -> bool:
+        """Whether the blocks of a cluster can share one tile's K. Larger tiles leave no room for an inbox."""
+        return not self.tiled or (self.tile.p == 128 and self.tile.q <= 128 and not self.variant.group_axis)
 
     @functools.cached_property
     def quantizers(self) -> int:
@@ -100,13 +113,15 @@ class Kernel:
         """Two sets hide a promotion, where they fit. Two warpgroups also hide each other's additions."""
         if self.variant.sums == "fast":
             return 0
+        if 'PARTIALS' in dict(self.lab):
+            return dict(self.lab)['PARTIALS']
         widest = 128 if self.variant.sums == "blocks" else 96
         return 2 if self.warpgroups == 1 or (self.tile.p == 128 and self.tile.q <= widest) else 1
 
     @functools.cached_property
     def batch(self) -> int:
         """The blocks whose scales come together, and after which the tensor cores' queue drains."""
-        return 8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4
+        return dict(self.lab).get('BATCH') or (8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4)
 
     @functools.cached_property
     def granule(self) -> int:
@@ -148,10 +163,11 @@ class Kernel:
         p, q = self.tile.p, self.tile.q
         if not self.tiled:
             return Memory(MOST_STAGES, 0, round_up(self._with_rings(8 * q + 64, MOST_STAGES), 1024))
-        factors, box_each = 8 * q + 4 * p + 64, 4 * self.warpgroups * 16 * self.box_bytes
+        factors = 4 * (p + q + (max(p, q) if self.may_swap else q)) + 88 + 56 * self.may_split
+        box_each = 4 * self.warpgroups * 16 * self.box_bytes
         whole_tile = p * q * self.staged_dtype.itemsize // box_each
         for stages in range(MOST_STAGES, 2, -1):
-            fixed = self._with_rings(factors + (8 * MOST_GROUPS if self.variant.group_axis else 0), stages)
+            fixed = self._with_rings(factors + (8 * MOST_GROUPS + 256 if self.variant.group_axis else 0), stages)
             boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
             # Past four stages, a tile that leaves in one round is worth more than another stage.
             if boxes == whole_tile or (boxes > 0 and stages <= 4):
@@ -167,8 +183,8 @@ class Kernel:
         return barriers + batches * round_up(4 * self.batch * scales, alignment)
 
     def shared_bytes(self, stages: int, splits: int = 1) -> int:
-        inbox = 32 * self.tile.p * ceil_div(self.tile.q // 8, splits) * (splits - 1)
-        return self.memory.stages_offset + stages * self.stage_bytes + inbox
+        owned = 64 * self.tile.q if self.tiled else 8 * self.tile.p * ceil_div(self.tile.q // 8, splits)  # sums
+        return self.memory.stages_offset + stages * self.stage_bytes + 4 * owned * (splits - 1)
 
     @functools.cached_property
     def program(self) -> Program:
@@ -200,7 +216,10 @@ class Kernel:
             "STAGES_OFFSET": stages_offset,
             "THREADS": self.threads,
             "MIN_BLOCKS": self.most_resident,
-            "MATH_REGISTERS": 0 if self.warpgroups == 1 else 224 if self.variant.group_axis else 232,
+            "MATH_REGISTERS": (0, 224 if self.variant.group_axis else 232, 160 if tile.q > 112 else 152)[self.warpgroups - 1],
+            "MAY_SWAP": self.may_swap,
+            "MAY_SPLIT": self.may_split,
+            "LAB_SKIP": 1, **dict(self.lab),
         }
         if tile.q not in COMMON_WIDTHS:
             defines["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1

@@ -34,8 +34,9 @@ def build(
         clusters = device.processors // cluster
         if cluster > 1:
             clusters = min(clusters, driver.resident_clusters(function, gpu, *block, cluster))
-        if request.groups is None:
-            clusters = min(clusters, shape.clusters_p * shape.clusters_q)
+        if request.groups is None:  # a cluster that splits K takes one tile only
+            tiles = shape.clusters_p * shape.clusters_q
+            clusters = tiles if schedule.splits > 1 else min(clusters, tiles)
         grid = clusters * cluster, 1, 1
     run = driver.launcher(function, gpu, grid, *block, cluster, overlapped=True)
     pack = packer(kernel.program, **fixed_fields(request, kernel, schedule, shape), **source_fields(quantize))
@@ -43,7 +44,7 @@ def build(
         request, kernel, schedule, shape, gpu
     )
 
-    swapped = not kernel.tiled
+    swapped = schedule.swapped or not kernel.tiled
     p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
     q_is_number = not q_is_tensor
     if quantize:

@@ -109,6 +109,19 @@ struct PromotingMultiplier {
   template <class Retire>
   DEVICE void retire_pending(Retire) {}
 
+  // For a warpgroup that has no rows in the tile: keeps its place in the rings, and leaves the others the tensor cores.
+  DEVICE void pass_tile(int blocks) {
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, stages.advance()) {
+      if (kBlockScaled && block % kBatch == 0) wait(scale_ring.full[batch.index], batch.phase), scale_ring.empty[batch.index].arrive();
+      if (block % kBatch == 0) batch.advance(kBatchesHeld);
+      stages.wait_until_full();
+      __syncwarp();
+      stages.release(stages.cursor.index);
+    }
+    ready = false;
+  }
+
  private:
   static constexpr int kSets = kPartials ? kPartials : 1, kLag = kSets - 1;
 

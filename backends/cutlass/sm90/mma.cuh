@@ -32,7 +32,7 @@ struct Stages {
   Cursor cursor;
   // The first stage's barrier in the block that this lane tells. Behind a shuffle, which ptxas does not
   // repeat, it stays in a register, and is not worked out anew while the tensor cores wait.
-  unsigned remote_empty = !kTiled || kGroupAxis == kGroupsAlongK ? 0 : __shfl_sync(~0u, cute::set_block_rank(cute::cast_smem_ptr_to_uint(ring.empty), lane_index() % 8), lane_index());
+  unsigned remote_empty = !kTiled || kGroupAxis == kGroupsAlongK ? 0 : __shfl_sync(~0u, cute::set_block_rank(cute::cast_smem_ptr_to_uint(ring.empty), is_split(params) ? cute::block_rank_in_cluster() : lane_index() % 8), lane_index());
 
   DEVICE void wait_until_full() { wait(ring.full[cursor.index], cursor.phase); }
   DEVICE void advance() { cursor.advance(params.stages); }

@@ -37,12 +37,12 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
         yield kernel, schedule, time_us(problem, kernel, schedule)
 
 
-def scales_by_tma(request: GemmRequest) -> bool:
-    """TMA starts at multiples of 16 bytes, which a group along K need not."""
+def scales_by_tma(request: GemmRequest, schedule: Schedule) -> bool:
+    """TMA starts at multiples of 16 bytes, which a group along K, or a block's part of K, need not."""
     scale, along_k = request.a.scale, request.groups is not None and request.groups.axis == "k"
-    return (
-        request.a.block == (1, TILE_K) and scale is not None and scale.rows_aligned(ALIGNED) and not along_k
-    )
+    uneven = schedule.splits > 1 and ceil_div(request.k, TILE_K * schedule.splits) % 4 != 0
+    aligned = scale is not None and scale.rows_aligned(ALIGNED)
+    return request.a.block == (1, TILE_K) and aligned and not (along_k or uneven)
 
 
 @functools.cache

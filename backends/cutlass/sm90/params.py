@@ -37,11 +37,14 @@ class Geometry(NamedTuple):
         if not kernel.tiled:
             down, rows = ceil_div(request.m, tile.q), ceil_div(request.n, schedule.tiles)
             return Geometry(request.b, request.a, request.out.t(), schedule.tiles, down, rows, tile.q)
-        down = ceil_div(request.m, tile.p * schedule.cluster_p)
-        across = ceil_div(request.n, tile.q * schedule.cluster_q)
+        p, q, out = request.a, request.b, request.out
+        if schedule.swapped:
+            p, q, out = q, p, out.t()
+        down = ceil_div(out.shape[0], tile.p * schedule.cluster_p)
+        across = ceil_div(out.shape[1], tile.q * schedule.cluster_q)
         rows = min(tile.p, request.m) if kernel.variant.group_axis == "m" else tile.p
         boxes = rows // schedule.cluster_q, tile.q // schedule.cluster_p
-        return Geometry(request.a, request.b, request.out, down, across, *boxes)
+        return Geometry(p, q, out, down, across, *boxes)
 
 
 def tensor_maps(
@@ -58,8 +61,9 @@ def tensor_maps(
         maps.append(descriptor(shape.q.data, rows, TILE_K, gpu, wide, weights))
     results = Stack(groups.count, groups.out_stride) if axis == "k" else None
     by_tma = kernel.tiled and not kernel.variant.by_lanes
-    maps.append(descriptor(shape.out.tidy(), 16, kernel.box_bytes, gpu, stack=results) if by_tma else b"")
-    if not (kernel.tiled and scales_by_tma(request) and shape.p.scale):
+    box = (kernel.box_bytes // 2, 128) if schedule.swapped else (16, kernel.box_bytes)
+    maps.append(descriptor(request.out.tidy(), *box, gpu, stack=results) if by_tma else b"")
+    if not (kernel.tiled and scales_by_tma(request, schedule) and shape.p.scale):
         return [*maps, b"", b""]
     tile_rows = shape.p_box_rows * schedule.cluster_q
     return maps + [
@@ -72,12 +76,13 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
     k_blocks = ceil_div(request.k, TILE_K)
     rows_per_weight = request.m // groups.count if kernel.variant.group_axis == "m" else request.m
     weight_hint = EVICT_FIRST if rows_per_weight <= ROWS_READ_ONCE else EVICT_NORMAL
+    swapped = schedule.swapped or not kernel.tiled
     bands = ceil_div(request.m, max(BAND_ROWS, BAND_BYTES // request.k))
     return {
         "out_p_stride": shape.out.strides[0],
         "out_q_stride": shape.out.strides[1],
-        "p_cache_hint": EVICT_NORMAL if kernel.tiled else weight_hint,
-        "q_cache_hint": weight_hint if kernel.tiled else EVICT_NORMAL,
+        "p_cache_hint": weight_hint if swapped else EVICT_NORMAL,
+        "q_cache_hint": EVICT_NORMAL if swapped else weight_hint,
         **_grid_fields("p", shape.p, groups.scale_a_stride),
         **_grid_fields("q", shape.q, groups.scale_b_stride),
         "bias_group_stride": groups.bias_stride,
@@ -86,7 +91,7 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
         "p_size": p_size,
         "q_size": q_size,
         "k_blocks": k_blocks,
-        "p_scales_by_tma": kernel.tiled and scales_by_tma(request),
+        "p_scales_by_tma": kernel.tiled and scales_by_tma(request, schedule),
         "bias_format": FORMAT_CODES[request.bias.dtype] if request.bias else 0,
         "accumulate": request.accumulate,
         "stages": schedule.stages,
@@ -96,7 +101,8 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
         "cluster_q": schedule.cluster_q,
         "clusters_p": shape.clusters_p,
         "clusters_q": shape.clusters_q,
-        "band": ceil_div(shape.clusters_p, bands),
+        "band": ceil_div(shape.clusters_q if schedule.swapped else shape.clusters_p, bands),
+        "swapped": schedule.swapped,
         "rows": p_size // shape.clusters_p,
         "taller": p_size % shape.clusters_p,
         "splits": schedule.splits,

@@ -8,13 +8,16 @@ class Schedule(NamedTuple):
 
     stages: int
     tiles: int = 0  # stream: the tiles that the weight's rows are cut into
-    splits: int = 1  # stream: the blocks of a cluster, each with its part of K
-    cluster_p: int = 1  # tiled: the blocks of a cluster that share a tile of the weight
-    cluster_q: int = 1  # ... and that share a tile of the activation
+    splits: int = 1  # the blocks of a cluster, each with its part of K
+    cluster_p: int = 1  # tiled: the blocks of a cluster that share a tile of Q
+    cluster_q: int = 1  # ... and that share a tile of P
     turns: int = 1  # stream: the tiles that a block takes, one after another
+    swapped: bool = False  # tiled: P is the weight
+    on_demand: bool = False  # groups along M: a cluster that has finished a tile takes whichever is next
 
     def __str__(self) -> str:
         if self.tiles:
             share = f"{self.turns} to a block" if self.turns > 1 else f"K split {self.splits} ways"
             return f"({self.stages} stages, {self.tiles} tiles of the weight, {share})"
-        return f"({self.stages} stages, clusters of {self.cluster_p}x{self.cluster_q})"
+        share = f"K split {self.splits} ways" if self.splits > 1 else f"clusters of {self.cluster_p}x{self.cluster_q}"
+        return f"({self.stages} stages, {share}{', swapped' * self.swapped}{', tiles on demand' * self.on_demand})"

@@ -39,6 +39,8 @@ struct GroupTable {
     }
   }
 
+  DEVICE int height(int group) const { return tile_rows[group + 1] - tile_rows[group]; }
+
   DEVICE int group_of(int tile_row, int groups) const {
     int group = 0;
 #pragma unroll 1
@@ -48,48 +50,92 @@ struct GroupTable {
   }
 };
 
+// Uneven groups make tiles of uneven cost, so after its first a cluster may take whichever tile is next.
+// One thread draws that from a counter and tells its cluster. The stages keep it from getting a whole ring ahead.
+struct Tickets {
+  static constexpr int kHeld = kGroupAxis == kGroupsAlongM ? 16 : 1;
+  static_assert(kHeld == 1 || kHeld > kMaxStages + 2);
+  int2 values[kHeld];  // a tile's index, and how many of its rows lie before its group's end
+  cutlass::arch::ClusterBarrier full[kHeld];
+
+  DEVICE void init() {
+    for (auto& barrier : full) barrier.init(1);
+  }
+  DEVICE void send(unsigned turn, int2 value, int rank) {
+    auto remote = [&](const void* address) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(address), rank); };
+    asm volatile("st.shared::cluster.v2.s32 [%0], {%2, %3}; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%1];"
+                 :
+                 : "r"(remote(values + turn % kHeld)), "r"(remote(full + turn % kHeld)), "r"(value.x), "r"(value.y)
+                 : "memory");
+  }
+  DEVICE int2 receive(unsigned turn) const {
+    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+                 :
+                 : "r"(cute::cast_smem_ptr_to_uint(full + turn % kHeld)), "r"(turn / kHeld % 2)
+                 : "memory");
+    return values[turn % kHeld];
+  }
+};
+
 struct Scheduler {
   const Params& params;
   const GroupTable& table;
-  int index = cute::cluster_id_in_grid().x;
+  Tickets& tickets;
+  int index = cute::cluster_id_in_grid().x, rows = kTileP, turn = 0;
 
   DEVICE bool has_tile() const {
-    int rows = kGroupAxis == kGroupsAlongM ? table.tile_rows[params.groups] : params.clusters_p;
-    return index < rows * params.clusters_q * (kGroupAxis == kGroupsAlongK ? params.groups : 1);
+    int height = kGroupAxis == kGroupsAlongM ? table.tile_rows[params.groups] : params.clusters_p;
+    return index < height * params.clusters_q * (kGroupAxis == kGroupsAlongK ? params.groups : 1);
   }
-  DEVICE void advance() { index += cute::cluster_grid_dims().x; }
+  DEVICE void advance() {
+    if (kGroupAxis == kGroupsAlongM && params.counter) {
+      const int2 ticket = tickets.receive(turn++);
+      index = ticket.x, rows = ticket.y;
+    } else {
+      index += cute::cluster_grid_dims().x;
+    }
+  }
+  // By each block's loading thread, before it advances.
+  DEVICE void draw_ticket() const {
+    if (kGroupAxis != kGroupsAlongM || !params.counter || cute::block_rank_in_cluster() != 0) return;
+    const Scheduler next{params, table, tickets, int(cute::cluster_grid_dims().x) + atomicAdd(params.counter, 1)};
+    const Tile tile = next.has_tile() ? next.tile() : Tile{};
+    for (int rank = params.cluster_q - 1; rank >= 0; --rank) tickets.send(turn, {next.index, tile.row_end - tile.p}, rank);
+  }
 
   // This block's place in its cluster. Groups along M have clusters one block high.
   DEVICE int rank_p() const { return cute::block_rank_in_cluster() % params.cluster_p; }
-  DEVICE int rank_q() const { return cute::block_rank_in_cluster() / params.cluster_p; }
+  DEVICE int rank_q() const { return is_split(params) ? 0 : cute::block_rank_in_cluster() / params.cluster_p; }
 
   DEVICE Tile tile() const {
     if constexpr (kGroupAxis == kGroupsAlongM) {
       int group = table.group_of(index / params.clusters_q, params.groups), before = table.tile_rows[group];
-      Tile tile = in_bands(index - before * params.clusters_q, table.tile_rows[group + 1] - before);
+      Tile tile = in_bands(index - before * params.clusters_q, table.height(group), params.clusters_q);
       tile.group = group, tile.row_begin = table.ends[group] + tile.p, tile.row_end = table.ends[group + 1];
       // A tile that would cross the edge of P moves up instead.
       tile.p = min(tile.row_begin, params.p_size - params.p_box_rows * params.cluster_q);
       return tile;
     } else if constexpr (kGroupAxis == kGroupsAlongK) {
       int per_group = params.clusters_p * params.clusters_q, group = index / per_group;
-      Tile tile = in_bands(index % per_group, params.clusters_p);
+      Tile tile = in_bands(index % per_group, params.clusters_p, params.clusters_q);
       tile.group = group, tile.k_begin = table.ends[group] / kTileK, tile.k_end = table.ends[group + 1] / kTileK;
       return tile;
     } else {
-      return in_bands(index, params.clusters_p);
+      const bool swapped = is_swapped(params);
+      return in_bands(index, swapped ? params.clusters_q : params.clusters_p, swapped ? params.clusters_p : params.clusters_q);
     }
   }
 
  private:
   // Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
   // Every other band is crossed backwards, starting on the part of the weight that the last one left there.
-  DEVICE Tile in_bands(unsigned place, unsigned rows) const {
-    unsigned per_band = params.band * params.clusters_q, band = place / per_band, within = place % per_band;
+  DEVICE Tile in_bands(unsigned place, unsigned rows, unsigned columns) const {
+    unsigned per_band = params.band * columns, band = place / per_band, within = place % per_band;
     unsigned top = band * params.band, height = min(params.band, rows - top);
     int row = top + within % height, column = within / height;
-    if (band % 2) column = params.clusters_q - 1 - column;
-    int p = (row * params.cluster_p + rank_p()) * kTileP, q = (column * params.cluster_q + rank_q()) * kTileQ;
-    return {p, q, 0, p, params.p_size, 0, params.k_blocks};
+    if (band % 2) column = columns - 1 - column;
+    int p = ((is_swapped(params) ? column : row) * params.cluster_p + rank_p()) * kTileP;
+    int q = ((is_swapped(params) ? row : column) * params.cluster_q + rank_q()) * kTileQ;
+    return {p, q, 0, p, params.p_size, first_block(params), end_block(params)};
   }
 };

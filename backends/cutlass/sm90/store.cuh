@@ -85,6 +85,8 @@ struct alignas(8 * kBoxBytes) Box {
   }
 };
 
+using Boxes = Box[kBuffers][kBoxes];  // one warp's
+
 // Until TMA has read a buffer it may be neither refilled nor given up. Lane 0 issued the writes.
 template <int kStillInUse>
 DEVICE void wait_for_buffers() {
@@ -127,6 +129,37 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
       }
     }
     if (lane_index() == 0) cute::tma_store_arrive();  // even if empty, since waiting counts these
+  }
+}
+
+// A slab of swapped operands, from row `p`. A warp holds only 32 bytes of each row of the result, so a
+// warpgroup fills its four buffers as one, with boxes of kBoxColumns rows of 128 bytes.
+template <class Result>
+DEVICE void store_swapped_slab(const Params& params, Result result, Box* boxes, int warp, int p, int q) {
+  const int lane = lane_index();
+  const bool issues = warp % 4 == 0 && lane == 0;
+  auto meet = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); };
+  auto* own = reinterpret_cast<cute::uint128_t*>(boxes) + (lane / 16 * 8 + lane % 8) * 8 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8);
+#pragma unroll
+  for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
+    const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
+#pragma unroll
+    for (int column = 0; column < count * kBoxColumns; column += 16) {
+      unsigned pairs[4];
+#pragma unroll
+      for (int i = 0, sum = (first * kBoxColumns + column) / 2; i < 4; ++i, sum += 2)
+        pairs[i] = round_pair<kStaged>(result(sum), result(sum + 1));
+      if (column == 0) wait_for_buffers<kBuffers - 1>(), meet();
+      cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], own[8 * column]);
+    }
+    keep_order();
+    cute::tma_store_fence();
+    meet();
+#pragma unroll
+    for (int box = 0; box < count; ++box)
+      if (int row = q + (first + box) * kBoxColumns; issues && p < params.p_size && row < params.q_size)
+        boxes[4 * box].write_by_tma(params, p, row);
+    if (issues) cute::tma_store_arrive();
   }
 }
 

@@ -7,11 +7,11 @@
 // order, so the bits do not depend on timing, and there is no workspace.
 //
 // If K is not split, a block may take several tiles in turn.
+#include "sm90/exchange.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/quantizer.cuh"
 
 static_assert(kSlabs == 1 && kPartials == 2);
-constexpr int kPieces = kTileQ / 8;
 
 struct Shared {
   float q_scales[kTileQ];
@@ -32,8 +32,8 @@ struct Work {
         rows(params.rows + (tile < params.taller)),
         q(blockIdx.y * kTileQ),
         rank(cute::block_rank_in_cluster()),
-        k_begin(rank * params.split_blocks),
-        k_end(min(k_begin + params.split_blocks, params.k_blocks)) {}
+        k_begin(first_block(params)),
+        k_end(end_block(params)) {}
 
   DEVICE int tiles_left(const Params& params) const { return (params.clusters_p - tile + gridDim.x - 1) / gridDim.x; }
   DEVICE bool advance(const Params& params) {
@@ -64,7 +64,7 @@ struct Exchange {
 #pragma unroll
     for (int j = 0, owner = first_owner; j < kPieces; ++j) {
       int distance = rank - owner + (rank < owner ? splits : 0);
-      if (j < pieces && distance) send(slots + (distance - 1) * 32, owner, sums + 4 * j);
+      if (j < pieces && distance) send_piece(slots + (distance - 1) * 32, received, owner, sums + 4 * j);
       if (++owner == splits) owner = 0;
       if (owner == first_owner) slots += (splits - 1) * 32;
     }
@@ -74,20 +74,8 @@ struct Exchange {
     for (int j = 0; j < kPieces; ++j) {
       if (!(owned >> j & 1)) continue;
 #pragma unroll 1
-      for (int sender = 1; sender < splits; ++sender, slots += 32) {
-        float4 part = *slots;
-        sums[4 * j] += part.x, sums[4 * j + 1] += part.y, sums[4 * j + 2] += part.z, sums[4 * j + 3] += part.w;
-      }
+      for (int sender = 1; sender < splits; ++sender, slots += 32) add_piece(sums + 4 * j, *slots);
     }
-  }
-
-  DEVICE void send(float4* slot, int owner, const float* piece) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-                 :
-                 : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), owner)),
-                   "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&received), owner)), "f"(piece[0]),
-                   "f"(piece[1]), "f"(piece[2]), "f"(piece[3])
-                 : "memory");
   }
 };
 
@@ -186,6 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     } while (work.advance(params));
     return;
   }
+  if (params.splits > 1) cute::cluster_wait();
   if (warp == kMathWarps) {
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();
@@ -210,6 +199,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     wait_for_previous_kernel();
     Quantizer{params, shared.ring, shared.scale_ring, stages, shared.maxima, shared.q_scales, warp - kMathWarps - 2}.run(work.k_begin, work.k_end, tiles);
   }
-  __syncwarp();
-  if (params.splits > 1) cute::cluster_wait();
 }

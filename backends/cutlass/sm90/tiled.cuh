@@ -1,24 +1,27 @@
-// The kernel for many rows: persistent and warp-specialised. P is the activation and Q the weight.
+// The kernel for many rows: persistent and warp-specialised. Without block scales, one binary serves
+// both orders of the operands, so that either M or N can be cut in steps of its width.
 //
 //   math warpgroups    multiply each tile, scale it and store it
 //   the loading warp   keeps the ring of stages full, across tiles, multicasting within the cluster
 //   three more warps   fetch block scales, and each tile's epilogue factors
+#include "sm90/exchange.cuh"
 #include "sm90/factors.cuh"
 #include "sm90/mainloop.cuh"
 
 // If not 0, the last warpgroup gives its registers to the math warpgroups, which then have this many.
 constexpr int kMathRegisters = MATH_REGISTERS;
-constexpr int kOtherRegisters = 3 * 168 - 2 * (kMathRegisters ? kMathRegisters : 168);
+constexpr int kOtherRegisters = kMathRegisters ? 65536 / THREADS / 8 * 8 * (kWarpgroups + 1) - kWarpgroups * kMathRegisters : 0;
 
 struct Shared {
   Factors factors;
   GroupTable table;
+  Tickets tickets;
   Ring<kMaxStages> ring;
   cutlass::arch::ClusterBarrier loading;
+  cutlass::arch::ClusterTransactionBarrier received[kMaySplit ? kMathWarps : 1];
   ScaleRing scale_ring;
 };
 // Then come the block scales, each math warp's output boxes, and the stages.
-using Boxes = Box[kBuffers][kBoxes];
 static_assert(sizeof(Shared) + kScaleBytes + kMathWarps * sizeof(Boxes) <= STAGES_OFFSET, "see kernel.py");
 
 // No more threads gather than have work.
@@ -27,7 +30,7 @@ DEVICE int gatherers(const Params& params) {
 }
 
 DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
-  Scheduler scheduler{params, shared.table};
+  Scheduler scheduler{params, shared.table, shared.tickets};
   // Blocks in one row of the cluster share P, and those in one column share Q.
   Source p = p_source(params), q = q_source(params);
   if (params.cluster_q > 1) {
@@ -43,26 +46,37 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
   wait_for_previous_kernel();
   shared.loading.arrive();
   Loader loader{shared.ring, stages, params.stages, p, q};
-  for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile())
+  for (; scheduler.has_tile(); scheduler.advance(), tile = scheduler.tile()) {
+    if constexpr (kGroupAxis == kGroupsAlongM) {
+      // A box that lies wholly past its group's end is not loaded, and L2 keeps a weight that has further readers.
+      if (params.cluster_q > 1) loader.p_source.boxes.size = tile.p + (tile.row_end - tile.p > params.p_box_rows ? kTileP : params.p_box_rows);
+      loader.q_source.cache_hint = shared.table.height(tile.group) > 1 ? params.p_cache_hint : params.q_cache_hint;
+    }
     loader.load_tile(tile.p, tile.q, tile.k_begin, tile.k_end, tile.group);
+    scheduler.draw_ticket();
+  }
   let_next_kernel_start();  // any earlier, and its prefetches would compete with these loads
   if (p.receivers | q.receivers) loader.drain();
 }
 
 DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
-  const unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
-  Scheduler scheduler{params, shared.table};
+  unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
+  Scheduler scheduler{params, shared.table, shared.tickets};
   if (kGroupAxis == kNoGroups && warp == kMathWarps + 3 && cute::elect_one_sync()) {
     Tile tile = scheduler.tile();
     prefetch_descriptor(p_scale_map(params, tile.p));
     if (kOutByTma) prefetch_descriptor(&params.out_map);
-    int row = tile.q + scheduler.rank_p() * params.q_box_rows;
-    prefetch_weight(q_source(params).boxes.at(row), shared.loading, row, 0, params.k_blocks);
+    const int p = tile.p + scheduler.rank_q() * params.p_box_rows, q = tile.q + scheduler.rank_p() * params.q_box_rows;
+    const TensorMap* weight = is_swapped(params) ? p_source(params).boxes.at(p) : q_source(params).boxes.at(q);
+    prefetch_weight(weight, shared.loading, is_swapped(params) ? p : q, tile.k_begin, tile.k_end);
   }
   __syncwarp();
   wait_for_previous_kernel();
   ScaleLoader scale_loader{params, shared.scale_ring, thread, unsigned(gatherers(params))};
   for (int phase = 0; scheduler.has_tile(); scheduler.advance()) {
+    // With so few registers, what follows from the thread's index must not be kept from tile to tile.
+    if (kOtherRegisters == 32) asm volatile("" : "+r"(thread));
+    scale_loader.thread = thread;
     Tile tile = scheduler.tile();
     if (kGroupAxis == kGroupsAlongK && tile.k_begin == tile.k_end) continue;
     if (kBlockScaled && thread < scale_loader.threads)
@@ -73,22 +87,31 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   }
 }
 
+template <class Multiplier>
 DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, int warp) {
   Multiplier multiplier{{params, shared.ring, stages, warp, params.cluster_p * params.cluster_q}, shared.scale_ring};
-  Boxes& buffers = reinterpret_cast<Boxes*>(stages)[warp - kMathWarps];
+  Boxes* buffers = reinterpret_cast<Boxes*>(stages) - kMathWarps;
   Sums sums = {};
   int phase = 0;
   auto retire = [&](int slab) ALWAYS_INLINE {
-    shared.factors.store(params, sums[slab], buffers[slab % kBuffers], warp, slab, phase);
+    if (is_split(params) && !gather_slab(params, sums[slab], shared.received[warp], stages, warp)) return;
+    shared.factors.store(params, sums[slab], buffers, warp, slab, phase);
   };
   wait_for_previous_kernel();
-  for (Scheduler scheduler{params, shared.table}; scheduler.has_tile();) {
-    int blocks = params.k_blocks;
+  for (Scheduler scheduler{params, shared.table, shared.tickets}; scheduler.has_tile();) {
+    int blocks = end_block(params) - first_block(params);
     if constexpr (kGroupAxis == kGroupsAlongK) {
       Tile tile = scheduler.tile();
       blocks = tile.k_end - tile.k_begin;
       if (blocks == 0) {
         store_zeros(params, tile.group, tile.p + warp, kMathWarps, min(tile.p + kTileP, params.p_size), tile.q, min(tile.q + kTileQ, params.q_size));
+        scheduler.advance();
+        continue;
+      }
+    }
+    if constexpr (kGroupAxis == kGroupsAlongM && kPartials > 0 && kWarpgroups > 1 && LAB_SKIP) {
+      if (__any_sync(~0u, warp_row(warp / 4 * 4, 0) >= scheduler.rows)) {
+        multiplier.pass_tile(blocks), shared.factors.pass(phase);
         scheduler.advance();
         continue;
       }
@@ -119,12 +142,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
     if (kBlockScaled) shared.scale_ring.init(gatherers(params), 32 * kMathWarps);
     shared.loading.init(1);
     shared.factors.init();
+    if (kGroupAxis == kGroupsAlongM) shared.tickets.init();
     cutlass::arch::fence_barrier_init();
   }
+  if (is_split(params) && warp == 2 && lane_index() < kMathWarps) shared.received[lane_index()].init(1), cutlass::arch::fence_barrier_init();
   if (kGroupAxis != kNoGroups && warp == 2) wait_for_previous_kernel(), shared.table.fill(params);
   __syncthreads();
   // No block may multicast into another, or arrive on its barriers, before those exist.
-  if (cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if (cluster > 1 || is_split(params)) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 
   if (warp >= kMathWarps) {
     if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kOtherRegisters>();
@@ -132,6 +157,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) tiled(const __
     else if (cute::elect_one_sync()) load_operands(params, shared, stages);
   } else {
     if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<kMathRegisters ? kMathRegisters : 24>();
-    compute_tiles(params, shared, stages, warp);
+    compute_tiles<Multiplier>(params, shared, stages, warp);
   }
 }
