@@ -43,6 +43,14 @@ class QuantizeRequest:
         return QuantizeRequest(source, data, scale, block)
 
     @property
+    def preset_is_tensor(self) -> bool:
+        return self.preset is not None and self.preset.grid is not None
+
+    @property
+    def preset_is_number(self) -> bool:
+        return self.preset is not None and self.preset.grid is None
+
+    @property
     def parts(self) -> tuple["QuantizeRequest", ...]:
         """One request for each result."""
         return (replace(self, transposed=None), self.transposed) if self.transposed else (self,)

@@ -58,8 +58,7 @@ class Converters(Backend):
         pack = packer(job.program, **job.fields)
         # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
         new_partials = allocator((job.partials,), torch.int32, device.handle) if job.partials else None
-        is_tensor = bool(request.preset and request.preset.grid)
-        is_number = bool(request.preset) and not is_tensor
+        is_tensor, is_number = request.preset_is_tensor, request.preset_is_number
 
         def launch(source: Any, preset: Any, data: Any, scale: Any, *second: Any) -> None:
             partials = new_partials() if new_partials else None

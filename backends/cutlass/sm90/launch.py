@@ -47,8 +47,7 @@ def build(
     p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
     q_is_number = not q_is_tensor
     if quantize:
-        q_is_tensor = bool(quantize.preset and quantize.preset.grid)
-        q_is_number = bool(quantize.preset) and not q_is_tensor
+        q_is_tensor, q_is_number = quantize.preset_is_tensor, quantize.preset_is_number
     out_is_tensor = request.out_scale is not None
     out_is_number = request.out.dtype in FP8 and not out_is_tensor
 
