@@ -1,10 +1,13 @@
 """Packs a kernel's one by-value argument. The struct in the kernel's source is its only definition."""
 
+import ctypes
 import functools
 import re
 import struct
+import threading
 from collections.abc import Callable
 
+from fp8dispatch.layout import round_up
 from fp8dispatch_backends.sources import Program
 
 # C type -> its code for `struct`, and its alignment. A tensor map is its address and 120 further bytes.
@@ -34,6 +37,17 @@ def fields(program: Program, name: str = "Params") -> dict[str, tuple[int, str, 
     return found
 
 
+def filled(program: Program, name: str = "Params", /, **values: float | bytes) -> bytes:
+    """The struct with these fields, and zeros in the others. A tensor map is given without its address."""
+    layout = fields(program, name)
+    end = max(offset + struct.calcsize(f"<{code}") for offset, code, _ in layout.values())
+    memory = bytearray(round_up(end, max(alignment for _, _, alignment in layout.values())))
+    for field, value in values.items():
+        offset, code, _ = layout[field]
+        struct.pack_into(f"<{code}", memory, offset, *((0, value) if isinstance(value, bytes) else (value,)))
+    return bytes(memory)
+
+
 def packer(program: Program, name: str = "Params", /, **fixed: float) -> Callable[..., bytes]:
     """A function from the struct's varying fields, in order, to its bytes.
 
@@ -43,12 +57,29 @@ def packer(program: Program, name: str = "Params", /, **fixed: float) -> Callabl
     names = list(layout)
     if set(fixed) != set(names[: len(fixed)]):
         raise KeyError(f"{name} starts with {names[: len(fixed)]}, not with {list(fixed)}")
-    codes, end = [], 0
-    for offset, code, _ in layout.values():
-        codes.append(f"{offset - end}x{code}")
+    whole, varying = filled(program, name, **fixed), [layout[field] for field in names[len(fixed) :]]
+    end = head = varying[0][0] if varying else len(whole)
+    codes = ""
+    for offset, code, _ in varying:
+        codes += f"{offset - end}x{code}"
         end = offset + struct.calcsize(f"<{code}")
-    head = struct.pack("<" + "".join(codes[: len(fixed)]), *(fixed[field] for field in names[: len(fixed)]))
-    padding = -end % max(alignment for _, _, alignment in layout.values())
-    return functools.partial(
-        struct.Struct(f"<{len(head)}s{''.join(codes[len(fixed) :])}{padding}x").pack, head
-    )
+    return functools.partial(struct.Struct(f"<{head}s{codes}{len(whole) - end}x").pack, whole[:head])
+
+
+class Argument(threading.local):
+    """A struct whose varying fields are set in place, which for a long one is cheaper than packing it.
+
+    Each thread has its own `views`: the struct as 64-bit words, as floats, and as a launch takes it.
+    """
+
+    def __init__(self, initial: bytes) -> None:
+        memory = ctypes.create_string_buffer(initial, len(initial))
+        raw, pointer = memoryview(memory).cast("B"), ctypes.c_void_p(ctypes.addressof(memory))
+        self.views = raw.cast("Q"), raw.cast("f"), ctypes.byref(pointer)
+
+
+def places(program: Program, *names: str) -> list[int]:
+    """The index of each field of `Params` in the view of its kind: floats, or else words."""
+    return [
+        offset // (4 if code == "f" else 8) for offset, code, _ in map(fields(program).__getitem__, names)
+    ]

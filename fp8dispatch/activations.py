@@ -7,18 +7,19 @@ from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fp8dispatch.arguments import PAIRED_B, Call, check_call
 from fp8dispatch.device import probe
 from fp8dispatch.gemm import fp8_gemm
-from fp8dispatch.layout import Signature, from_signature, signature
+from fp8dispatch.layout import Signature, from_signature
 from fp8dispatch.lowering import lower
-from fp8dispatch.ops import define, wants_gradient
+from fp8dispatch.ops import define, run_plan, storage_signature, wants_gradient
 from fp8dispatch.plan import PLANS_KEPT, Plan, build_plan, needs_dispatcher
 from fp8dispatch.private import intercepted, raw_environ
 from fp8dispatch.quantization import Quantized, check_options, quantize, read_preset
+from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 
@@ -51,10 +52,12 @@ def quantizing_gemm(
         backend: As in `fp8_gemm`.
     """
     options = amax_limit, out_dtype, fast_accum, backend
-    compiling = is_compiling()
-    if not (compiling or intercepted()):
-        return _run(x, weight, weight_scale, bias, granularity, scale, *options)
-    if not compiling or any(wants_gradient(y) for y in (weight, weight_scale, bias) if y is not None):
+    if not (is_dynamo_compiling() or intercepted()):
+        arguments = x, weight, scale, weight_scale, bias, None, None
+        state = granularity, is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+        if (plan := find_plan(_plan, arguments, options, state)) is not None:
+            return plan(x, weight, scale, weight_scale, bias, None, None)
+    if not is_compiling() or any(wants_gradient(y) for y in (weight, weight_scale, bias) if y is not None):
         return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
     name, block = (granularity, None) if isinstance(granularity, str) else (None, granularity)
     tensors = (y if y is None else y.detach() for y in (x, weight, weight_scale, bias, scale))
@@ -64,16 +67,11 @@ def quantizing_gemm(
 def _run(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Any, granularity: Any, scale: Any, *options: Any
 ) -> Tensor:
-    plan = _plan(
-        (signature(x), signature(scale), signature(weight), signature(weight_scale), signature(bias)),
-        (granularity, *options),
-        torch.is_grad_enabled(),
-        raw_environ.get(RAW_BACKEND),
-        raw_environ.get(RAW_CHECK),
-    )
-    if plan is None:
+    arguments = x, weight, scale, weight_scale, bias, None, None
+    state = granularity, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    if (plan := find_plan(_plan, arguments, options, state, storage_signature)) is None:
         return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
-    return plan(x, weight, scale, weight_scale, bias, None, None)
+    return run_plan(plan, arguments)
 
 
 def _in_two_steps(*arguments: Any) -> Tensor:
@@ -92,13 +90,18 @@ def _as_operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def _plan(
-    signatures: tuple[Signature, ...], options: tuple[Any, ...], grad_enabled: bool, *environment: object
+    signatures: tuple[Signature, ...],
+    options: tuple[Any, ...],
+    granularity: object,
+    grad_enabled: bool,
+    *environment: object,
 ) -> Plan | None:
     """The plan, or None for a call that takes the two public steps."""
-    if needs_dispatcher(signatures[:2]) or needs_dispatcher(signatures[2:], grad_enabled):
+    # Of the arguments of a launch, x and its scale get no gradient.
+    if needs_dispatcher(signatures) or needs_dispatcher((signatures[1], *signatures[3:]), grad_enabled):
         return None
-    granularity, amax_limit, out_dtype, fast_accum, backend = options
-    x, scale, weight, weight_scale, bias = map(from_signature, signatures)
+    amax_limit, out_dtype, fast_accum, backend = options
+    x, weight, scale, weight_scale, bias = map(from_signature, signatures[:5])
     b, scale_b = _transposed(weight), _transposed(weight_scale)
     call = Call(
         x,

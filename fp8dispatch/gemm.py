@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
 from fp8dispatch.ops import gemm_through_torch
@@ -66,7 +66,7 @@ def fp8_gemm(
         paired += also_paired
     arguments = a, b, scale_a, scale_b, bias, out, out_scale
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
-    if is_compiling() or intercepted():
+    if is_dynamo_compiling() or intercepted():
         return gemm_through_torch(arguments, options)
     state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
@@ -78,7 +78,9 @@ def fp8_gemm(
         except (TypeError, ValueError) as malformed:
             raise malformed from None
         raise
-    return plan(*arguments) if plan else gemm_through_torch(arguments, options)
+    if plan is None:
+        return gemm_through_torch(arguments, options)
+    return plan(a, b, scale_a, scale_b, bias, out, out_scale)
 
 
 def unpair(a: Any, b: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any, Any, int]:

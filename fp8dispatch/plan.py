@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -9,21 +10,20 @@ from typing import Any, TypeVar
 import torch
 
 from fp8dispatch import registry, settings
+from fp8dispatch.addresses import Plan, shortcut
 from fp8dispatch.arguments import Call, Checked, check_call
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
 from fp8dispatch.layout import Signature, Spec, allocator, from_signature, round_up
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
-from fp8dispatch.private import current_gpu
+from fp8dispatch.private import current_gpu, untraced
 from fp8dispatch.request import Launch
 from fp8dispatch.verify import verified
 
 PLANS_KEPT = 16384
 CACHE_LINE = 128
 
-# (a, b, scale_a, scale_b, bias, out, out_scale) -> the result
-Plan = Callable[..., torch.Tensor]
 Allocator = Callable[[], torch.Tensor]
 Result = TypeVar("Result")
 
@@ -83,7 +83,8 @@ def assemble(
 ) -> Plan:
     """Put around a GEMM's launch what the call needs before and after it.
 
-    `by_address` says that the launch asks a tensor for nothing but `data_ptr()`.
+    `by_address` says that the launch asks a tensor for nothing but `data_ptr()`. Where nothing is needed but
+    the result's memory, the plan's attribute `shortcut` makes a twin that hands unaligned calls to another.
     """
     handle = checked.a.device
     if lowered.quantize_a or lowered.quantize_b:
@@ -94,6 +95,7 @@ def assemble(
     new_out = allocator(checked.out_shape, checked.out_dtype, handle)
     guard = overlap_guard(call, call.out) if isinstance(call.out, Spec) else None
 
+    @untraced
     def plan(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> torch.Tensor:
         if gpu is not None and current_gpu() != gpu:
             with current(device):
@@ -106,7 +108,12 @@ def assemble(
         launch(a, b, scale_a, scale_b, bias, out, out_scale)
         return out
 
-    return plan
+    if guard is not None or not hasattr(launch, "by_address"):
+        return plan
+    shorten = functools.partial(shortcut, launch.by_address, new_out, gpu, plan)
+    short = shorten(plan)
+    vars(short)["shortcut"] = shorten
+    return short
 
 
 def quantizer(
@@ -126,8 +133,9 @@ def quantizer(
 
     launch = registry.build(request, device)[1] if request.source.nbytes else scales_only
 
+    @untraced
     def quantize(source: torch.Tensor, preset: Any = None) -> list[torch.Tensor]:
-        results = [new() for new in allocators]
+        results = [*map(operator.call, allocators)]
         launch(source, preset, *results)
         return results
 
@@ -137,9 +145,10 @@ def quantizer(
 def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Result]:
     """`run`, with the device made the current one where it is not."""
     if device.handle is None or device.handle.type != "cuda":
-        return run
+        return untraced(run)
     gpu = device.handle.index
 
+    @untraced
     def switching(*arguments: Any) -> Result:
         if current_gpu() == gpu:
             return run(*arguments)

@@ -5,13 +5,15 @@ Each replaces a public call that would cost a warm `fp8_gemm` a microsecond or m
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracer = torch._C._get_tracing_state
+_jit_tracer = torch._C._is_tracing
 _func_transform = torch._C._functorch.peek_interpreter_stack
 
 # Index of the current GPU, and the raw handle of a GPU's current stream. CPU builds have neither.
@@ -71,6 +73,19 @@ def tensor_guard(like: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
     return guards.TensorGuards(*like, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def untraced(function: Function) -> Function:
+    """Keep Dynamo out of a function and of all that it calls, at no cost to a call.
+
+    Once Dynamo has given up on a frame, it runs that eagerly and tries to compile each function called there.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    if code := getattr(function, "__code__", None):
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@untraced
 def intercepted() -> bool:
     """Whether a dispatch mode, a tracer or a transform must see each operator that runs."""
     return bool(_dispatch_modes() or _func_transform() or _jit_tracer() or forward_ad._current_level >= 0)

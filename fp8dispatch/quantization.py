@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
 from fp8dispatch.conversion import SMALLEST_SCALE, Preset, QuantizeRequest
@@ -39,7 +39,7 @@ from fp8dispatch.layout import (
 from fp8dispatch.lowering import as_matrix
 from fp8dispatch.ops import define, storage_signature
 from fp8dispatch.plan import PLANS_KEPT, current, needs_dispatcher, on_device, quantizer
-from fp8dispatch.private import intercepted
+from fp8dispatch.private import intercepted, untraced
 
 GRANULARITIES: dict[str, Block] = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 _NAMES = {block: name for name, block in GRANULARITIES.items()}
@@ -90,13 +90,10 @@ def quantize(
         amax_limit: Caps the maximum from which a scale is formed. Larger values saturate.
         power_of_two: Round each scale up to a power of two before the data is divided.
     """
-    if not (is_compiling() or intercepted()):
-        try:
-            plan = _plan(signature(x), signature(scale), granularity, dtype, amax_limit, power_of_two, True)
-        except (TypeError, RuntimeError):  # an unhashable option or a sparse tensor, which the checks name
-            plan = None
-        if plan is not None:
-            return _pair(plan(x, scale))
+    if not is_dynamo_compiling() and (
+        pair := _direct(x, scale, granularity, dtype, amax_limit, power_of_two)
+    ):
+        return pair
 
     block, amax_limit = check_options(describe(x), granularity, dtype, describe(scale), amax_limit)
     if isinstance(scale, Tensor):
@@ -109,6 +106,21 @@ def quantize(
     options = dtype, amax_limit, bool(power_of_two)
     result = Quantized(*torch.ops.fp8dispatch.quantize(x.detach(), scale, block[0], block[1], *options))
     return result.t() if transposed else result
+
+
+@untraced
+def _direct(
+    x: Tensor, scale: Any, granularity: object, dtype: Any, amax_limit: Any, power_of_two: bool
+) -> Quantized | None:
+    """The result, if the call may bypass torch's dispatcher."""
+    if intercepted():
+        return None
+    try:
+        static = NoneType if scale is None else signature(scale)
+        plan = _plan(signature(x), static, granularity, dtype, amax_limit, power_of_two, True)
+    except (TypeError, RuntimeError):  # an unhashable option or a sparse tensor, which the checks name
+        return None
+    return None if plan is None else _pair(plan(x, scale))
 
 
 def dequantize(data: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -8,33 +8,28 @@ import functools
 import operator
 from collections.abc import Callable
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from fp8dispatch.layout import ALIGNED, PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import PLANS_KEPT, Plan
-from fp8dispatch.private import tensor_guard
+from fp8dispatch.private import tensor_guard, untraced
 
 LOOKALIKES_KEPT = 8
 
 _address = Tensor.data_ptr
 
-
-class Seen(NamedTuple):
-    """A call whose tensors were all aligned."""
-
-    tensors_of: Callable[[tuple[Any, ...]], tuple[Tensor, ...]]
-    are_alike: Callable[..., bool]
-    plan: Plan
+Picker = Callable[[tuple[Any, ...]], tuple[Tensor, ...]]
+# What picks a call's tensors from its arguments, their guard, and a plan that serves them at any address.
+Seen = tuple[Picker, Callable[..., bool], Plan]
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def lookalikes(*key: object) -> list[Seen]:
-    """The calls that have agreed in `key`, which must hold all that a plan depends on beside its tensors."""
-    return []
+# The calls that have agreed in a key, which must hold all that a plan depends on beside its tensors.
+lookalikes: Callable[..., list[Seen]] = functools.lru_cache(maxsize=PLANS_KEPT)(lambda *key: [])
 
 
+@untraced
 def find_plan(
     cached_plan: Callable[..., Plan | None],
     arguments: tuple[Any, ...],
@@ -42,23 +37,47 @@ def find_plan(
     state: tuple[Any, ...],
     sign: Callable[[Any], Signature] = signature,
 ) -> Plan | None:
-    """``cached_plan(signatures, options, *state)``, for arguments that start with the two operands."""
-    a, b, seen = arguments[0], arguments[1], None
+    """``cached_plan(signatures, options, *state)``, for arguments that start like a GEMM launch's."""
+    a, b, scale_a, scale_b, bias, out, out_scale = arguments[:7]
+    seen = None
     if type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS:
-        seen = lookalikes(a.shape, b.shape, options, state, sign, *map(type, arguments))
+        seen = lookalikes(
+            a.nbytes, b.nbytes,  # far cheaper than the shapes
+            type(scale_a), type(scale_b), type(bias), type(out), type(out_scale),
+            cached_plan, options, state, sign,
+        )  # fmt: skip
         for tensors_of, are_alike, known in seen:
-            tensors = tensors_of(arguments)
-            if are_alike(*tensors) and gcd(ALIGNED, *map(_address, tensors)) == ALIGNED:
+            if are_alike(*tensors_of(arguments)):
                 return known
-    plan = cached_plan(tuple(map(sign, arguments)), options, *state)
-    if plan and seen is not None:
-        _remember(seen, arguments, plan)
-    return plan
+    return _learn(seen, functools.partial(_described, cached_plan, options, state, sign), arguments)
 
 
-def _remember(seen: list[Seen], arguments: tuple[Any, ...], plan: Plan) -> None:
+def _described(cached_plan: Any, options: Any, state: Any, sign: Any, arguments: tuple[Any, ...]) -> Any:
+    return cached_plan(tuple(map(sign, arguments)), options, *state)
+
+
+def _learn(seen: list[Seen] | None, plan_for: Callable[..., Any], arguments: tuple[Any, ...]) -> Plan | None:
+    """Find the plan the long way, and remember the call if its tensors are aligned."""
+    plan = plan_for(arguments)
+    if plan is None or seen is None:
+        return plan
     tensors_of = operator.itemgetter(*(i for i, x in enumerate(arguments) if isinstance(x, Tensor)))
     tensors = tensors_of(arguments)
     # A guard never passes one tensor that is given twice.
     if gcd(ALIGNED, *map(_address, tensors)) == ALIGNED and len(set(map(id, tensors))) == len(tensors):
-        seen[:] = Seen(tensors_of, tensor_guard(tensors), plan), *seen[: LOOKALIKES_KEPT - 1]
+        known = _at_any_address(plan, tensors_of, plan_for)
+        seen[:] = (tensors_of, tensor_guard(tensors), known), *seen[: LOOKALIKES_KEPT - 1]
+    return plan
+
+
+def _at_any_address(aligned: Plan, tensors_of: Picker, plan_for: Callable[..., Plan]) -> Plan:
+    if shortcut := getattr(aligned, "shortcut", None):
+        return shortcut(lambda *arguments: plan_for(arguments)(*arguments))
+
+    @untraced
+    def plan(*arguments: Any) -> Tensor:
+        if gcd(ALIGNED, *map(_address, tensors_of(arguments))) == ALIGNED:
+            return aligned(*arguments)
+        return plan_for(arguments)(*arguments)
+
+    return plan

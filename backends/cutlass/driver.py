@@ -121,20 +121,23 @@ def launcher(
     shared_bytes: int = 0,
     cluster: int = 1,
     overlapped: bool = False,
-) -> Callable[[bytes], None]:
-    """A function that launches the kernel on torch's current stream, given its one packed argument.
+) -> Callable[[Any], None]:
+    """A function that launches the kernel on torch's current stream, given its one argument.
+
+    That is packed bytes, or the last of an `Argument`'s views. The driver copies it at once.
 
     An `overlapped` kernel (SM90 and newer) may start before the previous one has finished, and must
     call `wait_for_previous_kernel` before it touches global memory.
     """
-    launch_kernel, handle = entry_point("cuLaunchKernelEx"), c_void_p(int(function))
+    launch_kernel, handle = entry_point("cuLaunchKernelEx"), c_void_p.from_param(int(function))
 
     @functools.lru_cache(maxsize=STREAMS_KEPT)
     def config_for(stream: int) -> Any:
         return byref(_config(grid, threads, shared_bytes, cluster, overlapped, stream))
 
-    def launch(argument: bytes) -> None:
-        config, arguments = config_for(current_stream(gpu)), byref(c_char_p(argument))
+    def launch(argument: Any) -> None:
+        config = config_for(current_stream(gpu))
+        arguments = byref(c_char_p(argument)) if type(argument) is bytes else argument
         if status := launch_kernel(config, handle, arguments, None):
             if status in (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT, cuda.CUresult.CUDA_ERROR_INVALID_HANDLE):
                 bind_context(gpu)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fp8dispatch.addresses import from_addresses
 from fp8dispatch.device import Device, probe
 from fp8dispatch.formats import FP8
 from fp8dispatch.layout import ceil_div
@@ -42,23 +43,25 @@ def build(request: GemmRequest, kernel: Kernel, device: Device) -> Launch:
     )
     out_is_number = out.dtype in FP8 and not out_is_tensor
 
-    def launch(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
+    def launch(
+        a: int, b: int, scale_a: Any, scale_b: Any, bias: Any, out: int, out_scale: Any, _: None
+    ) -> None:
         run(
             pack(
-                a.data_ptr(),
-                b.data_ptr(),
-                scale_a.data_ptr() if a_is_tensor else 0,
-                scale_b.data_ptr() if b_is_tensor else 0,
-                0 if bias is None else bias.data_ptr(),
-                out.data_ptr(),
-                out_scale.data_ptr() if out_is_tensor else 0,
+                a,
+                b,
+                scale_a if a_is_tensor else 0,
+                scale_b if b_is_tensor else 0,
+                bias or 0,
+                out,
+                out_scale if out_is_tensor else 0,
                 0.0 if a_is_tensor else scale_a,
                 0.0 if b_is_tensor else scale_b,
                 out_scale if out_is_number else 1.0,
             )
         )
 
-    return launch
+    return from_addresses(launch, request)
 
 
 def _side_fields(name: str, side: Operand) -> dict[str, int]:

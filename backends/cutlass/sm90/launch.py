@@ -1,19 +1,21 @@
 """The run-time side of the SM90 kernels: from a request and a schedule to a launch."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
+from fp8dispatch.addresses import from_addresses
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
-from fp8dispatch.formats import FP8
 from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Launch
-from fp8dispatch_backends.arguments import packer
+from fp8dispatch_backends.arguments import Argument, filled, places
 from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, Kernel
 from fp8dispatch_backends.cutlass.sm90.params import Geometry, fixed_fields, source_fields, tensor_maps
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+
+TENSOR_MAPS = "p_map", "p_edge_map", "q_map", "q_edge_map", "out_map", "p_scale_map", "p_scale_edge_map"
 
 
 def build(
@@ -38,48 +40,59 @@ def build(
             clusters = min(clusters, shape.clusters_p * shape.clusters_q)
         grid = clusters * cluster, 1, 1
     run = driver.launcher(function, gpu, grid, *block, cluster, overlapped=True)
-    pack = packer(kernel.program, **fixed_fields(request, kernel, schedule, shape), **source_fields(quantize))
-    p_map, p_edge, q_map, q_edge, out_map, scale_map, scale_edge = tensor_maps(
-        request, kernel, schedule, shape, gpu
-    )
+    maps = dict(zip(TENSOR_MAPS, tensor_maps(request, kernel, schedule, shape, gpu), strict=True))
+    fixed = fixed_fields(request, kernel, schedule, shape) | source_fields(quantize)
+    argument = Argument(filled(kernel.program, **fixed, **maps))
 
     swapped = not kernel.tiled
     p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
-    q_is_number = not q_is_tensor
     if quantize:
-        q_is_tensor, q_is_number = quantize.preset_is_tensor, quantize.preset_is_number
-    out_is_tensor = request.out_scale is not None
-    out_is_number = request.out.dtype in FP8 and not out_is_tensor
+        q_is_tensor = quantize.preset_is_tensor
+    are_tensors = p_is_tensor, q_is_tensor, request.out_scale is not None
+    return from_addresses(_launch(kernel, run, argument, swapped, *are_tensors), request, quantize)
+
+
+def _launch(
+    kernel: Kernel,
+    run: Callable[[Any], None],
+    argument: Argument,
+    swapped: bool,
+    p_is_tensor: bool,
+    q_is_tensor: bool,
+    out_is_tensor: bool,
+) -> Launch:
+    """A launch by address. What a request does not have stays null in the argument."""
+    where = functools.partial(places, kernel.program)
+    p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map = where(*TENSOR_MAPS)
+    p_scale_at, q_scale_at, out_scale_at = where("p_scale", "q_scale", "out_scale")
+    p_number, q_number, out_number = where("p_number", "q_number", "out_number")
+    bias_at, out_at, offsets_at = where("bias", "out", "offsets")
 
     def launch(
-        p: Tensor,
-        q: Tensor,
-        p_scale: Any,
-        q_scale: Any,
-        bias: Any,
-        out: Tensor,
-        out_scale: Any,
-        offsets: Any = None,
+        p: int, q: int, p_scale: Any, q_scale: Any, bias: Any, out: int, out_scale: Any, offsets: Any
     ) -> None:
         if swapped:
             p, q, p_scale, q_scale = q, p, q_scale, p_scale
-        p_at, q_at, out_at = p.data_ptr(), q.data_ptr(), out.data_ptr()
-        scale_at = p_scale.data_ptr() if p_is_tensor else 0
-        argument = pack(
-            scale_at,
-            q_scale.data_ptr() if q_is_tensor else 0,
-            out_scale.data_ptr() if out_is_tensor else 0,
-            0 if bias is None else bias.data_ptr(),
-            0.0 if p_is_tensor else p_scale,
-            q_scale if q_is_number else 0.0,
-            out_scale if out_is_number else 1.0,
-            out_at,
-            0 if offsets is None else offsets.data_ptr(),
-            p_at, p_map, p_at, p_edge,
-            q_at, q_map, q_at, q_edge,
-            out_at, out_map,
-            scale_at, scale_map, scale_at, scale_edge,
-        )  # fmt: skip
-        run(argument)
+        words, floats, whole = argument.views
+        words[p_map] = words[p_edge_map] = p
+        words[q_map] = words[q_edge_map] = q
+        words[out_at] = words[out_map] = out
+        if p_is_tensor:
+            words[p_scale_at] = words[p_scale_map] = words[p_scale_edge_map] = p_scale
+        else:
+            floats[p_number] = p_scale
+        if q_is_tensor:
+            words[q_scale_at] = q_scale
+        elif q_scale is not None:  # else the kernel finds it
+            floats[q_number] = q_scale
+        if out_is_tensor:
+            words[out_scale_at] = out_scale
+        elif out_scale is not None:
+            floats[out_number] = out_scale
+        if bias is not None:
+            words[bias_at] = bias
+        if offsets is not None:
+            words[offsets_at] = offsets
+        run(whole)
 
     return launch
