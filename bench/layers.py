@@ -2,18 +2,14 @@
 
 python -m bench.layers --out layers.jsonl
 
-Each case has a process of its own. All compile at once, and then they are timed one at a time.
+Each case has a process of its own. All compile at once, and each is timed while the others stand still.
 """
 
 import argparse
 import copy
 import functools
-import json
-import multiprocessing
 import statistics
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +18,7 @@ import torch
 from tabulate import tabulate
 from torch import Tensor, nn
 
+from bench import processes
 from bench.timing import Clock, Work, gpu_clock
 from bench.transformer import VOCABULARY, Transformer
 from fp8dispatch import GemmConfig, LinearConfig, to_fp8_inference, to_fp8_training
@@ -150,22 +147,16 @@ def measure(case: Case, works: dict[str, Work], clock: Clock, results: dict[str,
         results[name]["graph_us"] = statistics.median(times) / layers
 
 
-def run(case: Case, peer: bool, out: Path, all_ready: threading.Barrier, turn: threading.Lock) -> None:
+def run(alone: processes.Turn, case: Case, peer: bool) -> Iterator[processes.Record]:
     results: dict[str, dict[str, Any]] = {}
     with gpu_clock() as clock:
-        try:
-            works = prepare(case, peer, "cuda", results)
-        finally:
-            all_ready.wait()
-        with turn:
+        works = prepare(case, peer, str(torch.cuda.current_stream().device), results)
+        with alone():
             try:
                 measure(case, works, clock, results)
             except Exception as failure:
                 results["timing"] = {"failure": repr(failure)[:500]}
-            record = {"case": case._asdict(), "device": torch.cuda.get_device_name(), "results": results}
-            with out.open("a") as file:
-                print(json.dumps(record), file=file)
-            print(table(record), end="\n\n", flush=True)
+            yield {"case": case._asdict(), "device": torch.cuda.get_device_name(), "results": results}
 
 
 def table(record: dict[str, Any]) -> str:
@@ -175,19 +166,23 @@ def table(record: dict[str, Any]) -> str:
     )
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--kinds", nargs="+", choices=["inference", "training", "memory"])
+    parser.add_argument("--m", nargs="+", type=int, help="keep the cases with these M")
     parser.add_argument("--no-torchao", action="store_true")
-    options = parser.parse_args()
-    cases = [case for case in CASES if not options.kinds or case.kind in options.kinds]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        options.out.write_text("")
-        shared = not options.no_torchao, options.out, manager.Barrier(len(cases)), manager.Lock()
-        for done in as_completed([pool.submit(run, case, *shared) for case in cases]):
-            done.result()
+    parser.add_argument("--seconds", type=float, default=1800, help="after which the run is cut short")
+    options = parser.parse_args(arguments)
+    cases = [x for x in CASES if x.kind in (options.kinds or [x.kind]) and x.m in (options.m or [x.m])]
+    if not cases:
+        parser.error("no case passes these filters")
+    jobs, done = [(case, not options.no_torchao) for case in cases], []
+    for record in processes.run("bench.layers:run", jobs, options.seconds, options.out):
+        done.append(record["case"])
+        print(table(record), end="\n\n", flush=True)
+    if missing := [case for case in cases if case._asdict() not in done]:
+        raise SystemExit("\n".join(f"no result for {case}" for case in missing))
 
 
 if __name__ == "__main__":

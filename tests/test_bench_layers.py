@@ -18,6 +18,20 @@ def test_every_contender_agrees_with_bf16(kind):
     assert results["rowwise"]["error"] > results["bf16"]["error"]
 
 
+def test_the_command_times_the_chosen_cases(fake_cuda, in_this_process, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(layers, "CASES", [layers.Case("training", m, 64, 64, ("rowwise",)) for m in (16, 32)])
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "none")
+    arguments = ["--out", str(tmp_path / "out"), "--no-torchao", "--m", "32"]
+    layers.main(arguments)
+    printed = capsys.readouterr().out
+    assert "training 32 x 64 x 64" in printed and "graph_us" in printed
+    assert "training 16" not in printed and "failure" not in printed
+
+    monkeypatch.setattr("bench.processes.run", lambda *job: [])  # its process has crashed
+    with pytest.raises(SystemExit, match=r"no result for .*m=32"):
+        layers.main(arguments)
+
+
 @pytest.mark.gpu
 def test_a_transformer_needs_no_more_memory_than_in_bf16():
     case, results = layers.Case("memory", 4096, 1408, 512), {}
