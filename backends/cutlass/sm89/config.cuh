@@ -6,6 +6,7 @@
 #include <cute/arch/mma_sm89.hpp>
 
 #include "formats.cuh"
+#include "grid.cuh"
 
 using Mma = cute::MMA_ATOM;
 
@@ -20,7 +21,7 @@ constexpr int kSpan = kBlockScaled ? K_BLOCK : kTileK;
 constexpr int kSpans = kTileK / kSpan;
 
 struct Params {
-  long long a_pitch, a_scale_stride, a_scale_k_stride, b_pitch, b_scale_stride, b_scale_k_stride;
+  long long a_pitch, a_scale_stride, a_scale_k_stride, b_pitch, b_scale_stride, b_scale_k_stride;  // in bytes
   long long out_row_stride, out_column_stride;
   int a_shift, a_k_shift, b_shift, b_k_shift;  // the logarithms of the scale blocks' sides
   int m, n, k;
@@ -29,35 +30,33 @@ struct Params {
 
   const char* a;
   const char* b;
-  const float* a_scale;  // or null, for the number below
-  const float* b_scale;
+  const char* a_scale;  // or null, for the number below
+  const char* b_scale;
   const void* bias;  // or null
   void* out;
   const float* out_scale;
   float a_number, b_number, out_number;
 };
 
-// One operand. Rows past its edge repeat the last, so that nothing outside it is read.
+// One operand.
 struct Side {
   const char* data;
-  const float* scales;
-  long long pitch, scale_stride, scale_k_stride;
-  int rows, shift, k_shift;
-  float number;
+  long long pitch;
+  ScaleGrid<long long> scales;
+  int k_shift;
 
-  DEVICE const char* row_start(int row) const { return data + min(row, rows - 1) * pitch; }
-  DEVICE const float* scale_at(int row, int k) const {
-    return scales + (min(row, rows - 1) >> shift) * scale_stride + (k >> k_shift) * scale_k_stride;
-  }
+  // Rows past the edge repeat the last, so that nothing outside the operand is read.
+  DEVICE const char* row_start(int row) const { return data + min(row, scales.size - 1) * pitch; }
+  DEVICE const float* scale_at(int row, int k) const { return scales.from_block(k >> k_shift).at(row); }
   // What is left for the epilogue to apply.
-  DEVICE float final_scale(int row) const { return kBlockScaled ? 1.f : scales ? *scale_at(row, 0) : number; }
+  DEVICE float final_scale(int row) const { return kBlockScaled ? 1.f : scales.value(row); }
 };
 
 DEVICE Side a_side(const Params& x) {
-  return {x.a, x.a_scale, x.a_pitch, x.a_scale_stride, x.a_scale_k_stride, x.m, x.a_shift, x.a_k_shift, x.a_number};
+  return {x.a, x.a_pitch, {x.a_scale, x.a_number, x.m, x.a_shift, x.a_scale_stride, x.a_scale_k_stride}, x.a_k_shift};
 }
 DEVICE Side b_side(const Params& x) {
-  return {x.b, x.b_scale, x.b_pitch, x.b_scale_stride, x.b_scale_k_stride, x.n, x.b_shift, x.b_k_shift, x.b_number};
+  return {x.b, x.b_pitch, {x.b_scale, x.b_number, x.n, x.b_shift, x.b_scale_stride, x.b_scale_k_stride}, x.b_k_shift};
 }
 
 struct Corner {

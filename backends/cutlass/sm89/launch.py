@@ -69,8 +69,8 @@ def _side_fields(name: str, side: Operand) -> dict[str, int]:
     shift, k_shift = (max(size, 1).bit_length() - 1 for size in side.block)
     return {
         f"{name}_pitch": side.data.strides[0],
-        f"{name}_scale_stride": stride,
-        f"{name}_scale_k_stride": k_stride,
+        f"{name}_scale_stride": 4 * stride,
+        f"{name}_scale_k_stride": 4 * k_stride,
         f"{name}_shift": shift,
         f"{name}_k_shift": k_shift,
     }

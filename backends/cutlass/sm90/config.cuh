@@ -12,6 +12,7 @@
 #include <cute/arch/util.hpp>
 
 #include "formats.cuh"
+#include "grid.cuh"
 #include "overlap.cuh"
 
 using Mma = cute::SM90::GMMA::MMA_ATOM<>;
@@ -74,23 +75,7 @@ struct Params {
   TensorMap p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map;
 };
 
-// One side's scale grid.
-struct Grid {
-  const char* data;
-  float number;
-  int size, shift, stride, k_stride;
-
-  DEVICE Grid from_block(unsigned k) const {
-    return {data + uint64_t(k) * unsigned(k_stride), number, size, shift, stride, k_stride};
-  }
-  // Rows past the edge repeat the last, so that nothing outside the grid is read.
-  DEVICE const float* at(int row) const {
-    const float* address;
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(min(row, size - 1) >> shift), "r"(stride), "l"(data));
-    return address;
-  }
-  DEVICE float value(int row) const { return data ? *at(row) : number; }
-};
+using Grid = ScaleGrid<int>;
 
 DEVICE Grid p_grid(const Params& x, int group = 0) {
   return {reinterpret_cast<const char*>(x.p_scale) + group * x.p_scale_group_stride, x.p_number, x.p_size, x.p_shift, x.p_stride, x.p_k_stride};
