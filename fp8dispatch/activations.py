@@ -1,7 +1,6 @@
 """`quantizing_gemm`: `quantize` with all its options and `fp8_gemm`, at the host cost of one call."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from types import NoneType
 from typing import Any
@@ -64,28 +63,32 @@ def quantizing_gemm(
     return torch.ops.fp8dispatch.quantizing_gemm(*tensors, name, block, *options)
 
 
-def _run(
-    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Any, granularity: Any, scale: Any, *options: Any
-) -> Tensor:
-    arguments = x, weight, scale, weight_scale, bias, None, None
-    state = granularity, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    if (plan := find_plan(_plan, arguments, options, state, storage_signature)) is None:
-        return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
-    return run_plan(plan, arguments)
-
-
 def _in_two_steps(*arguments: Any) -> Tensor:
     x, weight, weight_scale, bias, granularity, scale, amax_limit, out_dtype, fast_accum, backend = arguments
     a, b = quantize(x, granularity, scale=scale, amax_limit=amax_limit), Quantized(weight, weight_scale).t()
     return fp8_gemm(a, b, bias=bias, out_dtype=out_dtype or x.dtype, fast_accum=fast_accum, backend=backend)
 
 
-def _as_operator(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def kernel(*arguments: Any) -> Tensor:
-        scale, name, block = arguments[4:7]
-        return function(*arguments[:4], name or tuple(block), scale, *arguments[7:])
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Any,
+    scale: Any,
+    name: Any,
+    block: Any,
+    *options: Any,
+) -> Tensor:
+    arguments, granularity = (x, weight, scale, weight_scale, bias, None, None), name or tuple(block)
+    state = granularity, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
+    if (plan := find_plan(_plan, arguments, options, state, storage_signature)) is None:
+        return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
+    return run_plan(plan, arguments)
 
-    return kernel
+
+def _fake(*arguments: Any) -> Tensor:
+    scale, name, block = arguments[4:7]
+    return _in_two_steps(*arguments[:4], name or tuple(block), scale, *arguments[7:])
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -139,6 +142,6 @@ def _transposed(value: Any) -> Any:
 define(
     "quantizing_gemm(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? scale, str? name, "
     "int[]? block, float? amax_limit, ScalarType? out_dtype, bool fast_accum, str? backend) -> Tensor",
-    _as_operator(_run),
-    _as_operator(_in_two_steps),
+    _run,
+    _fake,
 )

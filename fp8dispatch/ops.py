@@ -72,25 +72,26 @@ def _as_tensor(scale: Any, like: torch.Tensor) -> Any:
     return torch.full((), scale, dtype=torch.float32, device=like.device)
 
 
-def _run(*arguments: Any) -> torch.Tensor:
-    tensors, options = arguments[:7], arguments[7:]
+def _run(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
     state = False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
 
 
-def _fake(*arguments: Any) -> torch.Tensor:
-    checked = check_arguments(arguments[:7], arguments[7:])
-    registry.check_name(forced_backend(arguments[Call._fields.index("backend")]))
-    return arguments[0].new_empty(checked.out_shape, dtype=checked.out_dtype)
+def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
+    checked = check_arguments(tensors, options)
+    registry.check_name(forced_backend(Call._make((*tensors, *options)).backend))
+    return tensors[0].new_empty(checked.out_shape, dtype=checked.out_dtype)
 
 
 def _allocating(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda *arguments: kernel(*arguments[:5], None, *arguments[5:])
+    return lambda a, b, scale_a, scale_b, bias, out_scale, *options: kernel(
+        (a, b, scale_a, scale_b, bias, None, out_scale), options
+    )
 
 
 def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
     def without_result(*arguments: Any) -> None:
-        kernel(*arguments)
+        kernel(arguments[:7], arguments[7:])
 
     return without_result
 
