@@ -69,17 +69,16 @@ def packer(program: Program, name: str = "Params", /, **fixed: float) -> Callabl
 class Argument(threading.local):
     """A struct whose varying fields are set in place, which for a long one is cheaper than packing it.
 
-    Each thread has its own `views`: the struct as 64-bit words, as floats, and as a launch takes it.
+    Each thread has its own `views`: the struct as pointers, as floats, and as a launch takes it.
     """
 
     def __init__(self, initial: bytes) -> None:
         memory = ctypes.create_string_buffer(initial, len(initial))
         raw, pointer = memoryview(memory).cast("B"), ctypes.c_void_p(ctypes.addressof(memory))
-        self.views = raw.cast("Q"), raw.cast("f"), ctypes.byref(pointer)
+        self.views = raw.cast("P"), raw.cast("f"), ctypes.byref(pointer)
 
 
 def places(program: Program, *names: str) -> list[int]:
-    """The index of each field of `Params` in the view of its kind: floats, or else words."""
-    return [
-        offset // (4 if code == "f" else 8) for offset, code, _ in map(fields(program).__getitem__, names)
-    ]
+    """The index of each field of `Params` in the view of its kind: floats, or else pointers."""
+    layout = fields(program)
+    return [offset // (4 if code == "f" else 8) for offset, code, _ in (layout[name] for name in names)]

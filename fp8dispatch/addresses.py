@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fp8dispatch.conversion import QuantizeRequest
-from fp8dispatch.layout import ALIGNED
+from fp8dispatch.layout import ALIGNED, allocator, round_up
 from fp8dispatch.private import current_gpu, untraced
 from fp8dispatch.request import GemmRequest, Launch
+
+CACHE_LINE = 128
 
 # (a, b, scale_a, scale_b, bias, out, out_scale) -> the result
 Plan = Callable[..., Tensor]
@@ -50,10 +53,39 @@ def from_addresses(at: Launch, request: GemmRequest, quantize: QuantizeRequest |
     return launch
 
 
+class _Address(int):
+    """Stands in for a tensor. A view would cost as much as an allocation."""
+
+    __slots__ = ()
+    data_ptr = int.__int__
+
+
+def in_workspace(quantize: Launch, request: QuantizeRequest, at: Launch, device: torch.device) -> Launch:
+    """A launch by address that first quantizes `a`, with one allocation for the data and its scales.
+
+    `quantize` must ask its tensors for nothing but `data_ptr()`.
+    """
+    data, scale, preset_is_tensor = request.data, request.scale, request.preset_is_tensor
+    offset = round_up(data.shape[0] * data.strides[0], CACHE_LINE)
+    new_workspace = allocator((offset + 4 * scale.shape[0] * scale.strides[0],), torch.uint8, device)
+
+    def launch(
+        a: int, b: int, preset: Any, scale_b: Any, bias: Any, out: int, out_scale: Any, _: None
+    ) -> None:
+        workspace = new_workspace()
+        start = workspace.data_ptr()
+        quantize(
+            _Address(a), _Address(preset) if preset_is_tensor else preset, workspace, _Address(start + offset)
+        )
+        at(start, b, start + offset, scale_b, bias, out, out_scale, None)
+
+    return launch
+
+
 def shortcut(
     launch: ByAddress, new_out: Callable[[], Tensor], gpu: int | None, plan: Plan, unaligned: Plan
 ) -> Plan:
-    """The same as a `plan` that only allocates and launches, but with each address read once.
+    """The same as a `plan` that only allocates its result and launches, with each address read once.
 
     A call with a tensor that is not aligned goes to `unaligned`.
     """

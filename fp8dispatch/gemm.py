@@ -16,6 +16,7 @@ from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
 ScaleLike = Tensor | float | None
+BOTH_PAIRED = PAIRED_A + PAIRED_B
 
 
 def fp8_gemm(
@@ -58,10 +59,10 @@ def fp8_gemm(
     """
     paired = 0
     if type(b) is Quantized and scale_b is None:  # the usual forms, without a call
-        (b, scale_b), paired = b, PAIRED_B
+        scale_b, b, paired = b.scale, b.data, PAIRED_B
         if type(a) is Quantized and scale_a is None:
-            (a, scale_a), paired = a, PAIRED_A + PAIRED_B
-    if isinstance(a, tuple) or isinstance(b, tuple):
+            scale_a, a, paired = a.scale, a.data, BOTH_PAIRED
+    if paired != BOTH_PAIRED and (isinstance(a, tuple) or isinstance(b, tuple)):
         a, b, scale_a, scale_b, also_paired = unpair(a, b, scale_a, scale_b)
         paired += also_paired
     arguments = a, b, scale_a, scale_b, bias, out, out_scale

@@ -10,19 +10,18 @@ from typing import Any, TypeVar
 import torch
 
 from fp8dispatch import registry, settings
-from fp8dispatch.addresses import Plan, shortcut
+from fp8dispatch.addresses import Plan, from_addresses, in_workspace, shortcut
 from fp8dispatch.arguments import Call, Checked, check_call
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
-from fp8dispatch.layout import Signature, Spec, allocator, from_signature, round_up
+from fp8dispatch.layout import Signature, Spec, allocator, from_signature
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
 from fp8dispatch.private import current_gpu, untraced
-from fp8dispatch.request import Launch
+from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch.verify import verified
 
 PLANS_KEPT = 16384
-CACHE_LINE = 128
 
 Allocator = Callable[[], torch.Tensor]
 Result = TypeVar("Result")
@@ -49,17 +48,12 @@ def build_plan(call: Call, checked: Checked, lowered: Lowered, device: Device) -
     with current(device):
         forced, quantize_a = settings.forced_backend(call.backend), lowered.quantize_a
         route, launch = registry.build(lowered.gemm, device, forced, quantize_a)
-        by_address = _takes_addresses(route) and route.staging is not None and not route.staging.notes
         if settings.checking():
             apart = quantizer(quantize_a, device) if quantize_a and route.quantizes else None
-            launch, by_address = verified(launch, route, lowered.gemm, device, apart), False
+            launch = verified(launch, route, lowered.gemm, device, apart)
         if route.quantizes:
             lowered = replace(lowered, quantize_a=None)
-        return assemble(call, checked, lowered, launch, device, by_address)
-
-
-def _takes_addresses(route: registry.Route) -> bool:
-    return registry.backends()[route.backend].takes_addresses
+        return assemble(call, checked, lowered, launch, device)
 
 
 def needs_dispatcher(signatures: tuple[Signature, ...], grad_enabled: bool = False) -> bool:
@@ -78,20 +72,25 @@ def current(device: Device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device.handle) if on_gpu else contextlib.nullcontext()
 
 
-def assemble(
-    call: Call, checked: Checked, lowered: Lowered, launch: Launch, device: Device, by_address: bool = False
-) -> Plan:
+def _gpu_to_check(handle: torch.device | None) -> int | None:
+    """The GPU's index, if another could be the current one."""
+    return handle.index if handle and handle.type == "cuda" and torch.cuda.device_count() != 1 else None
+
+
+def assemble(call: Call, checked: Checked, lowered: Lowered, launch: Launch, device: Device) -> Plan:
     """Put around a GEMM's launch what the call needs before and after it.
 
-    `by_address` says that the launch asks a tensor for nothing but `data_ptr()`. Where nothing is needed but
-    the result's memory, the plan's attribute `shortcut` makes a twin that hands unaligned calls to another.
+    Where the launch takes addresses, the plan's attribute `shortcut` makes a twin of the plan that hands
+    unaligned calls to another.
     """
     handle = checked.a.device
-    if lowered.quantize_a or lowered.quantize_b:
-        launch = _quantizing(launch, lowered, device, by_address)
+    if lowered.quantize_a:
+        launch = _quantizing_a(launch, lowered.gemm, lowered.quantize_a, device)
+    if lowered.quantize_b:
+        launch = _quantizing_b(launch, quantizer(lowered.quantize_b, device))
     if lowered.on_host or lowered.gathered:
         launch = _gathering(launch, lowered)
-    gpu = handle.index if handle.type == "cuda" else None
+    gpu = _gpu_to_check(handle)
     new_out = allocator(checked.out_shape, checked.out_dtype, handle)
     guard = overlap_guard(call, call.out) if isinstance(call.out, Spec) else None
 
@@ -144,9 +143,8 @@ def quantizer(
 
 def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Result]:
     """`run`, with the device made the current one where it is not."""
-    if device.handle is None or device.handle.type != "cuda":
+    if (gpu := _gpu_to_check(device.handle)) is None:
         return untraced(run)
-    gpu = device.handle.index
 
     @untraced
     def switching(*arguments: Any) -> Result:
@@ -158,42 +156,26 @@ def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Resul
     return switching
 
 
-def _workspace_quantizer(request: QuantizeRequest, device: Device) -> Callable[..., Sequence[Any]]:
-    """`quantizer` with one allocation: the data, then the scales, of which only the address is given."""
+def _quantizing_a(launch: Launch, gemm: GemmRequest, request: QuantizeRequest, device: Device) -> Launch:
     assert device.handle is not None
-    route, launch = registry.build(request, device)
-    if not _takes_addresses(route):
-        return quantizer(request, device)
-    data, scale = request.data, request.scale
-    offset = round_up(data.shape[0] * data.strides[0], CACHE_LINE)
-    new_workspace = allocator((offset + 4 * scale.shape[0] * scale.strides[0],), torch.uint8, device.handle)
-
-    def quantize(source: torch.Tensor, preset: Any = None) -> tuple[torch.Tensor, _Address]:
-        workspace, scales = new_workspace(), _Address()
-        scales.data_ptr = (workspace.data_ptr() + offset).__int__
-        launch(source, preset, workspace, scales)
-        return workspace, scales
-
-    return quantize
-
-
-class _Address:
-    """Stands in for a view, which would cost as much as an allocation."""
-
-    __slots__ = ("data_ptr",)
-    data_ptr: Callable[[], int]
-
-
-def _quantizing(launch: Launch, lowered: Lowered, device: Device, by_address: bool) -> Launch:
-    make = _workspace_quantizer if by_address else quantizer
-    quantize_a = lowered.quantize_a and make(lowered.quantize_a, device)
-    quantize_b = lowered.quantize_b and make(lowered.quantize_b, device)
+    if hasattr(launch, "by_address"):
+        route, run = registry.build(request, device)
+        if registry.backends()[route.backend].takes_addresses:
+            return from_addresses(
+                in_workspace(run, request, launch.by_address.at, device.handle), gemm, request
+            )
+    quantize = quantizer(request, device)
 
     def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
-        if quantize_a:
-            a, scale_a = quantize_a(a, scale_a)
-        if quantize_b:
-            b, scale_b = quantize_b(b)
+        a, scale_a = quantize(a, scale_a)
+        launch(a, b, scale_a, scale_b, bias, out, out_scale)
+
+    return quantizing
+
+
+def _quantizing_b(launch: Launch, quantize: Callable[..., list[torch.Tensor]]) -> Launch:
+    def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
+        b, scale_b = quantize(b)
         launch(a, b, scale_a, scale_b, bias, out, out_scale)
 
     return quantizing

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp8dispatch import addresses, fp8_gemm
+from fp8dispatch import addresses, fp8_gemm, registry
 from fp8dispatch.backend import Backend, Needs, Offer
 from fp8dispatch_backends.arguments import Argument, filled, packer, places
 from fp8dispatch_backends.sources import Program
@@ -88,9 +88,9 @@ def as_launched(views, size):
 def test_setting_fields_in_place_gives_the_packed_bytes(program):
     rest = bytes(range(120))
     wanted = struct.pack("<ifQ48xQ120s", 7, 0.5, 1 << 40, 1 << 41, rest)
-    words, floats, _ = views = Argument(filled(program, n=7, map=rest)).views
+    pointers, floats, _ = views = Argument(filled(program, n=7, map=rest)).views
     x, data, address = places(program, "x", "data", "map")
-    floats[x], words[data], words[address] = 0.5, 1 << 40, 1 << 41
+    floats[x], pointers[data], pointers[address] = 0.5, 1 << 40, 1 << 41
     assert as_launched(views, len(wanted)) == packer(program, n=7)(0.5, 1 << 40, 1 << 41, rest) == wanted
 
 
@@ -101,3 +101,20 @@ def test_each_thread_has_its_own_argument(program):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: as_launched(argument.views, len(initial))).result() == initial
     assert as_launched(argument.views, len(initial)) != initial
+
+
+def test_a_quantized_activation_and_its_scales_share_one_allocation(launches, monkeypatch):
+    backend, seen = registry.backends()["recording"], []
+    offer = Offer(
+        "none",
+        0.0,
+        0.0,
+        lambda: lambda *given: seen.append([x if x is None else x.data_ptr() for x in given]),
+    )
+    monkeypatch.setattr(backend, "quantize", lambda request, device: [offer])
+    monkeypatch.setattr(backend, "takes_addresses", True)
+    for _ in range(2):
+        x = ones(9, 32, dtype=BF16)
+        fp8_gemm(x, ones(32, 16, dtype=E4M3), scale_b=1.0, backend="recording")
+        data, _, scales = launches.pop()[1][:3]
+        assert seen.pop() == [x.data_ptr(), None, data, scales] and scales - data == 384

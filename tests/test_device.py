@@ -88,6 +88,7 @@ def test_a_launch_makes_its_gpu_current_and_restores_the_other(monkeypatch, befo
         stack.pop()
 
     monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(plan, "current_gpu", lambda: stack[-1])
     assert plan.on_device(lambda: stack[-1], probed(monkeypatch))() == 1
     assert stack == [before]

@@ -45,9 +45,8 @@ def build(
     argument = Argument(filled(kernel.program, **fixed, **maps))
 
     swapped = not kernel.tiled
-    p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
-    if quantize:
-        q_is_tensor = quantize.preset_is_tensor
+    p_is_tensor = shape.p.scale is not None
+    q_is_tensor = quantize.preset_is_tensor if quantize else shape.q.scale is not None
     are_tensors = p_is_tensor, q_is_tensor, request.out_scale is not None
     return from_addresses(_launch(kernel, run, argument, swapped, *are_tensors), request, quantize)
 
@@ -73,26 +72,26 @@ def _launch(
     ) -> None:
         if swapped:
             p, q, p_scale, q_scale = q, p, q_scale, p_scale
-        words, floats, whole = argument.views
-        words[p_map] = words[p_edge_map] = p
-        words[q_map] = words[q_edge_map] = q
-        words[out_at] = words[out_map] = out
+        pointers, floats, whole = argument.views
+        pointers[p_map] = pointers[p_edge_map] = p
+        pointers[q_map] = pointers[q_edge_map] = q
+        pointers[out_at] = pointers[out_map] = out
         if p_is_tensor:
-            words[p_scale_at] = words[p_scale_map] = words[p_scale_edge_map] = p_scale
+            pointers[p_scale_at] = pointers[p_scale_map] = pointers[p_scale_edge_map] = p_scale
         else:
             floats[p_number] = p_scale
         if q_is_tensor:
-            words[q_scale_at] = q_scale
+            pointers[q_scale_at] = q_scale
         elif q_scale is not None:  # else the kernel finds it
             floats[q_number] = q_scale
         if out_is_tensor:
-            words[out_scale_at] = out_scale
+            pointers[out_scale_at] = out_scale
         elif out_scale is not None:
             floats[out_number] = out_scale
         if bias is not None:
-            words[bias_at] = bias
+            pointers[bias_at] = bias
         if offsets is not None:
-            words[offsets_at] = offsets
+            pointers[offsets_at] = offsets
         run(whole)
 
     return launch
