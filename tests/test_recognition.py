@@ -64,6 +64,15 @@ def test_equal_sizes_in_another_shape():
         assert fp8_gemm(a.view(*shape, 64), b, scale_a.view(*shape, 1), scale_b).shape == (*shape, 32)
 
 
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_a_known_call_takes_new_scales(as_tensors):
+    a, b = operands()[:2]
+    for scales in (1.0, 1.0, 1.0), (2.0, 4.0, 16.0), (0.5, 2.0, 8.0):
+        x, y, z = (torch.tensor(scale, device=DEVICE) if as_tensors else scale for scale in scales)
+        result = fp8_gemm(a, b, x, y, out_scale=z, out_dtype=E4M3)
+        assert result.float().eq(64 * x * y / z).all()
+
+
 @pytest.mark.parametrize("moved", range(5))
 def test_a_tensor_that_has_lost_its_alignment(moved):
     tensors = [*operands(), torch.ones(32, device=DEVICE)]
