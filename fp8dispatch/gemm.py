@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
 from fp8dispatch.ops import gemm_through_torch
@@ -16,6 +16,7 @@ from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
 ScaleLike = Tensor | float | None
+BOTH_PAIRED = PAIRED_A + PAIRED_B
 
 
 def fp8_gemm(
@@ -58,15 +59,15 @@ def fp8_gemm(
     """
     paired = 0
     if type(b) is Quantized and scale_b is None:  # the usual forms, without a call
-        (b, scale_b), paired = b, PAIRED_B
+        scale_b, b, paired = b.scale, b.data, PAIRED_B
         if type(a) is Quantized and scale_a is None:
-            (a, scale_a), paired = a, PAIRED_A + PAIRED_B
-    if isinstance(a, tuple) or isinstance(b, tuple):
+            scale_a, a, paired = a.scale, a.data, BOTH_PAIRED
+    if paired != BOTH_PAIRED and (isinstance(a, tuple) or isinstance(b, tuple)):
         a, b, scale_a, scale_b, also_paired = unpair(a, b, scale_a, scale_b)
         paired += also_paired
     arguments = a, b, scale_a, scale_b, bias, out, out_scale
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
-    if is_compiling() or intercepted():
+    if is_dynamo_compiling() or intercepted():
         return gemm_through_torch(arguments, options)
     state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
@@ -78,7 +79,9 @@ def fp8_gemm(
         except (TypeError, ValueError) as malformed:
             raise malformed from None
         raise
-    return plan(*arguments) if plan else gemm_through_torch(arguments, options)
+    if plan is None:
+        return gemm_through_torch(arguments, options)
+    return plan(a, b, scale_a, scale_b, bias, out, out_scale)
 
 
 def unpair(a: Any, b: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any, Any, int]:

@@ -48,16 +48,32 @@ class Fit(NamedTuple):
     sharpness: float  # of the smooth maxima
 
 
+class Extras(NamedTuple):
+    """What only the tiled kernel has."""
+
+    per_scale: float = 0  # in each block of K, for each of the weight's scales and 128 rows
+    third_warpgroup: float = 0  # ... saved, since the tensor cores wait less for promotions
+    multicast: float = 0  # ... until the first tile is done, after which the blocks keep step
+    narrow_box: float = 0  # in the epilogue, for each further store that 128 bytes of a row take
+    by_lanes: float = 0  # ... without TMA; an estimate
+    swapped: float = 0  # for each tile
+    exchange: float = 0  # of sums, where K is split
+    per_sender: float = 0  # ... and for each 128 x 128 that another block sends
+    idle_memory: float = 0  # the share of idle SMs' bandwidth that the busy ones cannot use
+    counter: float = 0  # zeroing it, for tiles on demand; an estimate
+
+
 LOOPS = {
-    "fast": Loop(0.25, 0.028, 0.0833),
-    "promoted": Loop(0.231, 0.0576, 0.0854),
-    "blocks": Loop(0.291, 0.00974, 0.0981),
+    "fast": Loop(0.218, 0.0312, 0.0855),
+    "promoted": Loop(0.238, 0.0296, 0.0862),
+    "blocks": Loop(0.272, 0.0, 0.0958),
     "groups": Loop(0.41, 0.0135, 0.19),
 }
 STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
-TILED = Fit(1.73, 0.245, 0.11, 0.944, 0.0674, 0.173, 0.894, 0, 0.327, 4.95)
+TILED = Fit(1.44, 0.223, 0.313, 1.08, 0.0675, 0.335, 0.917, 0, 0.206, 7.98)
+EXTRAS = Extras(0.0027, 0.0183, 0.0095, 0.0315, 2.5, 0.03, 0.518, 0.331, 0.279, 2.5)
 STREAM = Fit(1.54, 0.457, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
-BY_LANES_US = 2.5  # for each 128 x 128; an estimate
+_NONE = Extras()
 
 
 def usable_processors(processors: int, cluster: int) -> int:
@@ -71,38 +87,33 @@ def usable_processors(processors: int, cluster: int) -> int:
 
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     m, n, k, out_bytes, processors, bandwidth, groups = problem
-    tile, sums, blocks = kernel.tile, kernel.variant.sums, ceil_div(ceil_div(k, TILE_K), schedule.splits)
-    cluster = schedule.splits * schedule.cluster_p * schedule.cluster_q
-    traffic = groups * (n * k + (TILED if kernel.tiled else STREAM).others_exposed * (m * k + m * n * out_bytes))
-    if schedule.swapped:
-        m, n = n, m
-    if kernel.tiled:
-        fit, loop = TILED, LOOPS[sums]
-        down, across = ceil_div(m, tile.p), ceil_div(n, tile.q)
-        launched = ceil_div(down, schedule.cluster_p) * ceil_div(across, schedule.cluster_q) * cluster
-        a_shared_by, b_shared_by = min(schedule.cluster_q, across), min(schedule.cluster_p, down)
-    else:
-        fit, loop = STREAM, STREAM_LOOPS[sums]
-        down, across = ceil_div(m, tile.q), schedule.tiles
-        launched, a_shared_by, b_shared_by = down * across * cluster, 1, 1
-    waves = ceil_div(launched * groups, usable_processors(processors, cluster))
-    busy = groups * down * across * schedule.splits / waves
-    a_size, b_size = m / down / 256, n / across / 256  # of an average stage, in 32 KB
+    tile, sums, splits = kernel.tile, kernel.variant.sums, schedule.splits
+    fit, loop, extra = (TILED, LOOPS[sums], EXTRAS) if kernel.tiled else (STREAM, STREAM_LOOPS[sums], _NONE)
+    traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
+    rows, columns = (n, m) if schedule.swapped or not kernel.tiled else (m, n)
+    down, across = schedule.tiles or ceil_div(rows, tile.p), ceil_div(columns, tile.q)
+    sharing = schedule.cluster_p * schedule.cluster_q
+    launched = ceil_div(down, schedule.cluster_p) * ceil_div(across, schedule.cluster_q) * sharing * splits
+    waves = ceil_div(launched * groups, usable_processors(processors, sharing * splits))
+    load = groups * down * across * splits / waves / processors
+    p_size, q_size = rows / down / 256, columns / across / 256  # of an average stage, in 32 KB
     area = tile.p * tile.q / 128**2
 
-    def smooth_max(*limits: float) -> float:
-        return sum(limit**fit.sharpness for limit in limits) ** (1 / fit.sharpness)
+    def smooth_max(first: float, second: float) -> float:
+        return (first**fit.sharpness + second**fit.sharpness) ** (1 / fit.sharpness)
 
     multiplying = loop.per_product * area + loop.per_sum * 2 * area / min(kernel.warpgroups, 2) + loop.fixed
-    load = busy / processors
-    waiting = fit.from_afar * (a_size / across / a_shared_by + b_size / down / b_shared_by)
-    per_block = (
-        smooth_max(multiplying, fit.received * (a_size + b_size)) * (1 - fit.idle_gain * (1 - load))
-        + waiting * load
-    )
-    epilogue = (
-        fit.epilogue * out_bytes / 2 + BY_LANES_US * (kernel.variant.by_lanes and kernel.tiled)
-    ) * area
-    body = smooth_max(waves * (blocks * per_block + epilogue), traffic / (fit.memory_efficiency * bandwidth))
-    start = fit.fixed + fit.scales * bool(kernel.granule)
-    return start + fit.cluster * math.log2(cluster) + body
+    multiplying -= extra.third_warpgroup * (kernel.warpgroups == 3)
+    if sums == "blocks":
+        multiplying += extra.per_scale * tile.q / kernel.granule * tile.p / 128
+    from_afar = p_size / across / min(schedule.cluster_q, across) + q_size / down / min(schedule.cluster_p, down)
+    per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
+    per_block += fit.from_afar * from_afar * load + extra.multicast * (sharing > 1) / waves
+
+    storing = extra.by_lanes if kernel.variant.by_lanes else extra.narrow_box * (128 // kernel.box_bytes - 1)
+    epilogue = fit.epilogue * out_bytes / 2 * area + (extra.swapped if schedule.swapped else storing * area)
+    computing = waves * (ceil_div(k, TILE_K * splits) * per_block + epilogue)
+    reading = traffic * (1 + extra.idle_memory * (1 - load)) / (fit.memory_efficiency * bandwidth)
+    once = fit.fixed + fit.scales * bool(kernel.granule) + fit.cluster * math.log2(sharing * splits)
+    once += extra.exchange * (splits > 1) + extra.per_sender * area * (splits - 1)
+    return once + extra.counter * schedule.on_demand + smooth_max(computing, reading)

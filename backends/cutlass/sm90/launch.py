@@ -1,19 +1,23 @@
 """The run-time side of the SM90 kernels: from a request and a schedule to a launch."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
 
+from fp8dispatch.addresses import from_addresses
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
-from fp8dispatch.formats import FP8
 from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Launch
-from fp8dispatch_backends.arguments import packer
+from fp8dispatch_backends.arguments import Argument, filled, places
 from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, Kernel
 from fp8dispatch_backends.cutlass.sm90.params import Geometry, fixed_fields, source_fields, tensor_maps
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+
+TENSOR_MAPS = "p_map", "p_edge_map", "q_map", "q_edge_map", "out_map", "p_scale_map", "p_scale_edge_map"
 
 
 def build(
@@ -39,49 +43,74 @@ def build(
             clusters = tiles if schedule.splits > 1 else min(clusters, tiles)
         grid = clusters * cluster, 1, 1
     run = driver.launcher(function, gpu, grid, *block, cluster, overlapped=True)
-    pack = packer(kernel.program, **fixed_fields(request, kernel, schedule, shape), **source_fields(quantize))
-    p_map, p_edge, q_map, q_edge, out_map, scale_map, scale_edge = tensor_maps(
-        request, kernel, schedule, shape, gpu
-    )
+    maps = dict(zip(TENSOR_MAPS, tensor_maps(request, kernel, schedule, shape, gpu), strict=True))
+    fixed = fixed_fields(request, kernel, schedule, shape) | source_fields(quantize)
+    argument = Argument(filled(kernel.program, **fixed, **maps))
+    if schedule.on_demand:
+        run = _with_counter(kernel, run, argument, device.handle)
 
     swapped = schedule.swapped or not kernel.tiled
-    p_is_tensor, q_is_tensor = shape.p.scale is not None, shape.q.scale is not None
-    q_is_number = not q_is_tensor
-    if quantize:
-        q_is_tensor = bool(quantize.preset and quantize.preset.grid)
-        q_is_number = bool(quantize.preset) and not q_is_tensor
-    out_is_tensor = request.out_scale is not None
-    out_is_number = request.out.dtype in FP8 and not out_is_tensor
+    p_is_tensor = shape.p.scale is not None
+    q_is_tensor = quantize.preset_is_tensor if quantize else shape.q.scale is not None
+    are_tensors = p_is_tensor, q_is_tensor, request.out_scale is not None
+    return from_addresses(_launch(kernel, run, argument, swapped, *are_tensors), request, quantize)
+
+
+def _with_counter(
+    kernel: Kernel, run: Callable[[Any], None], argument: Argument, device: torch.device
+) -> Callable[[Any], None]:
+    """Each launch counts its tiles in memory of its own, since several streams may run it at once."""
+    (counter_at,) = places(kernel.program, "counter")
+
+    def counting(whole: Any) -> None:
+        counter = torch.zeros(1, dtype=torch.int32, device=device)
+        argument.views[0][counter_at] = counter.data_ptr()
+        run(whole)
+
+    return counting
+
+
+def _launch(
+    kernel: Kernel,
+    run: Callable[[Any], None],
+    argument: Argument,
+    swapped: bool,
+    p_is_tensor: bool,
+    q_is_tensor: bool,
+    out_is_tensor: bool,
+) -> Launch:
+    """A launch by address. What a request does not have stays null in the argument."""
+    where = functools.partial(places, kernel.program)
+    p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map = where(*TENSOR_MAPS)
+    p_scale_at, q_scale_at, out_scale_at = where("p_scale", "q_scale", "out_scale")
+    p_number, q_number, out_number = where("p_number", "q_number", "out_number")
+    bias_at, out_at, offsets_at = where("bias", "out", "offsets")
 
     def launch(
-        p: Tensor,
-        q: Tensor,
-        p_scale: Any,
-        q_scale: Any,
-        bias: Any,
-        out: Tensor,
-        out_scale: Any,
-        offsets: Any = None,
+        p: int, q: int, p_scale: Any, q_scale: Any, bias: Any, out: int, out_scale: Any, offsets: Any
     ) -> None:
         if swapped:
             p, q, p_scale, q_scale = q, p, q_scale, p_scale
-        p_at, q_at, out_at = p.data_ptr(), q.data_ptr(), out.data_ptr()
-        scale_at = p_scale.data_ptr() if p_is_tensor else 0
-        argument = pack(
-            scale_at,
-            q_scale.data_ptr() if q_is_tensor else 0,
-            out_scale.data_ptr() if out_is_tensor else 0,
-            0 if bias is None else bias.data_ptr(),
-            0.0 if p_is_tensor else p_scale,
-            q_scale if q_is_number else 0.0,
-            out_scale if out_is_number else 1.0,
-            out_at,
-            0 if offsets is None else offsets.data_ptr(),
-            p_at, p_map, p_at, p_edge,
-            q_at, q_map, q_at, q_edge,
-            out_at, out_map,
-            scale_at, scale_map, scale_at, scale_edge,
-        )  # fmt: skip
-        run(argument)
+        pointers, floats, whole = argument.views
+        pointers[p_map] = pointers[p_edge_map] = p
+        pointers[q_map] = pointers[q_edge_map] = q
+        pointers[out_at] = pointers[out_map] = out
+        if p_is_tensor:
+            pointers[p_scale_at] = pointers[p_scale_map] = pointers[p_scale_edge_map] = p_scale
+        else:
+            floats[p_number] = p_scale
+        if q_is_tensor:
+            pointers[q_scale_at] = q_scale
+        elif q_scale is not None:  # else the kernel finds it
+            floats[q_number] = q_scale
+        if out_is_tensor:
+            pointers[out_scale_at] = out_scale
+        elif out_scale is not None:
+            floats[out_number] = out_scale
+        if bias is not None:
+            pointers[bias_at] = bias
+        if offsets is not None:
+            pointers[offsets_at] = offsets
+        run(whole)
 
     return launch

@@ -1,23 +1,30 @@
 """The kernels and schedules that are worth an estimate for a request."""
 
 import functools
+import itertools
+import math
 import statistics
 from collections.abc import Iterator
 
 from fp8dispatch.device import Device
-from fp8dispatch.layout import ALIGNED, ceil_div
+from fp8dispatch.layout import ALIGNED, ceil_div, round_up
 from fp8dispatch.request import GemmRequest, Groups
 from fp8dispatch_backends.cutlass.sm90.cost import Problem, time_us, usable_processors
-from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel, Tile, Variant, kernel_for
+from fp8dispatch_backends.cutlass.sm90.kernel import SHARED_BYTES, TILE_K, Kernel, Tile, Variant, kernel_for
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
-# One weight never needs more than these twelve binaries, whatever M is.
+# One weight never needs more than twelve binaries, whatever M is: these three, and nine tiled ones.
 STREAM_WIDTHS = (16, 32, 64)
-COMMON_TILES = ((64, 64), (64, 96), (128, 64), (128, 96), (128, 128), (128, 160))
-TILES = (*COMMON_TILES, (64, 128), (128, 192), (256, 128))
+MOST_TILED = 9
+# The widths for each height.
+TILES = {64: (48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256: (112, 128)}
+# The weight's blocks of scales cut the widths that are no multiple of 32 into many parts.
+BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 256: (128,)}
 # A scale for each column takes registers, and so does dividing by an output's scale.
-CROWDED_TILES = (*COMMON_TILES, (256, 96))
-GROUPED_WIDTHS = (96, 128)
+CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (96,)}
+GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (192, 128), (256, 96), (256, 128))
+# The values of M that a weight's tiles are chosen for. Powers of two are common, and count four times.
+TYPICAL_ROWS = (*(round(2 ** (i / 4)) for i in range(20, 53)), *(2**i for i in range(5, 14) for _ in range(3)))
 
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each block
@@ -33,7 +40,12 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
     if request.groups is not None:
         yield from _grouped(problem, variant, request.groups)
         return
-    for kernel, schedule in (*_streamed(problem, variant), *_tiled(problem, variant)):
+    choices = list(_streamed(problem, variant))
+    if 2 * request.m > STREAM_WIDTHS[-2]:
+        # Similar weights share a set, so that a size that varies from call to call costs few searches.
+        weight = problem._replace(m=0, n=round_up(request.n, 64), k=1 << (request.k - 1).bit_length())
+        choices += [(x, y) for x in kernels_of_weight(weight, variant, MOST_TILED) for y in _tiled(problem, x)]
+    for kernel, schedule in choices:
         yield kernel, schedule, time_us(problem, kernel, schedule)
 
 
@@ -48,28 +60,69 @@ def scales_by_tma(request: GemmRequest, schedule: Schedule) -> bool:
 @functools.cache
 def tiled_kernels(variant: Variant) -> list[Kernel]:
     crowded = variant.sums == "groups" or (variant.sums != "fast" and variant.out_dtype.itemsize == 1)
-    return [kernel_for(Tile("tiled", *shape), variant) for shape in (CROWDED_TILES if crowded else TILES)]
+    widths = CROWDED_TILES if crowded else BLOCK_TILES if variant.sums == "blocks" else TILES
+    shapes = [(p, q) for p in widths for q in widths[p] if not variant.group_axis or (p, q) in GROUPED_TILES]
+    return [kernel_for(Tile("tiled", *shape), variant) for shape in shapes]
 
 
-def _tiled(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
-    for kernel in tiled_kernels(variant):
-        if 2 * problem.m <= (kernel.tile.p if kernel.warpgroups > 1 else STREAM_WIDTHS[-2]):
+@functools.lru_cache(maxsize=4096)
+def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kernel]:
+    """The tiled kernels that serve a weight best over all M. The one that is missed least goes, in turn."""
+    kernels = list(tiled_kernels(variant))
+    if len(kernels) <= most:
+        return kernels
+
+    @functools.cache
+    def ranking(m: int) -> list[tuple[float, int]]:
+        problem = weight._replace(m=m)
+        times = (
+            min((time_us(problem, x, y) for y in _tiled(problem, x, multicast=False)), default=math.inf)
+            for x in kernels
+        )
+        return sorted((time, index) for index, time in enumerate(times))
+
+    kept = set(range(len(kernels)))
+    while len(kept) > most:
+        losses = dict.fromkeys(kept, 0.0)
+        for m in TYPICAL_ROWS:
+            (best, index), (second, _) = itertools.islice((x for x in ranking(m) if x[1] in kept), 2)
+            losses[index] += 1 - best / second
+        kept.remove(min(losses, key=losses.__getitem__))
+    return [kernels[index] for index in sorted(kept)]
+
+
+def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator[Schedule]:
+    tile, stages, blocks = kernel.tile, kernel.memory.stages, ceil_div(problem.k, TILE_K)
+    for swapped in (False, True) if kernel.may_swap else (False,):
+        order = -1 if swapped else 1
+        height, width = (tile.p, tile.q)[::order]  # along M and N
+        if 2 * problem.m <= height and height > 64:
             continue
-        down, across = ceil_div(problem.m, kernel.tile.p), ceil_div(problem.n, kernel.tile.q)
+        down, across = ceil_div(problem.m, height), ceil_div(problem.n, width)
         # A pair that lacks its second tile idles an SM, and many pairs of low tiles hold each other up.
         pairs_rows = down in (2, 4) if kernel.warpgroups == 1 else down % 2 == 0 or down > 8
         # With many rows the weight is in L2 for most of its readers, and sharing the activation saves more.
-        pairs_rows &= problem.m <= MANY_ROWS or kernel.tile.p < kernel.tile.q
-        for cluster_p, cluster_q in ((1, 1), (1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1)):
-            if across >= cluster_q:
-                yield kernel, Schedule(kernel.memory.stages, cluster_p=cluster_p, cluster_q=cluster_q)
+        pairs_rows &= problem.m <= MANY_ROWS or height < width
+        pairs = [(1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1 and height % 32 == 0)]
+        for cluster in (1, 1), *pairs * multicast:
+            if across >= cluster[1]:
+                cluster_p, cluster_q = cluster[::order]
+                yield Schedule(stages, cluster_p=cluster_p, cluster_q=cluster_q, swapped=swapped)
+        for splits in (2, 3, 4) if kernel.may_split else ():
+            room = (SHARED_BYTES - kernel.shared_bytes(0, splits)) // kernel.stage_bytes
+            if room >= 3 and _splits_fit(problem, blocks, splits, down * across):
+                yield Schedule(min(stages, room), splits=splits, swapped=swapped)
+
+
+def _splits_fit(problem: Problem, blocks: int, splits: int, tiles: int) -> bool:
+    """Whether all clusters run at once, and each of their blocks has some of K."""
+    at_once = tiles * splits <= usable_processors(problem.processors, 2 if splits == 2 else 4) - 3 * (splits == 3)
+    return at_once and ceil_div(blocks, splits) * (splits - 1) < blocks
 
 
 def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tuple[Kernel, Schedule, float]]:
     """The sizes of the groups are on the device, so a time is the mean of an even case and an uneven one."""
     for kernel in tiled_kernels(variant):
-        if kernel.tile.q not in GROUPED_WIDTHS:
-            continue
         if groups.axis == "k":
             cases = [problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]
         else:
@@ -77,8 +130,9 @@ def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tup
             rows = ceil_div(problem.m, used)
             cases = [problem._replace(m=ceil_div(rows * halves, 2), groups=used) for halves in (2, 2, 1, 3)]
         for cluster_q in (1, 2) if problem.m >= kernel.tile.p and problem.n > kernel.tile.q else (1,):
-            schedule = Schedule(kernel.memory.stages, cluster_q=cluster_q)
-            yield kernel, schedule, statistics.fmean(time_us(case, kernel, schedule) for case in cases)
+            for on_demand in (False, True) if groups.axis == "m" else (False,):
+                schedule = Schedule(kernel.memory.stages, cluster_q=cluster_q, on_demand=on_demand)
+                yield kernel, schedule, statistics.fmean(time_us(case, kernel, schedule) for case in cases)
 
 
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
