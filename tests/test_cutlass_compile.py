@@ -29,8 +29,7 @@ NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 def sample():
     """Every tile once, in the kinds of sums and types by turns, and the largest in each kind of sums."""
     turns = itertools.cycle(Variant(*TYPES[(i + i // 4) % 4], SUMS[i % 4]) for i in range(16))
-    for shape in dict.fromkeys(model.TILES + model.CROWDED_TILES):
-        tile = Tile("tiled", *shape)
+    for tile in sorted({x.tile for sums in SUMS for x in model.tiled_kernels(Variant(*TYPES[0], sums))}):
         yield next(x for variant in turns for x in model.tiled_kernels(variant) if x.tile == tile)
     for sums, types in zip(SUMS, [TYPES[0]] * 3 + [TYPES[1]], strict=True):
         yield model.tiled_kernels(Variant(*types, sums))[-1]
@@ -58,8 +57,8 @@ def test_kernel_compiles_to_what_it_means(kernel, tmp_path):
     assert set(re.findall(r"\w+MMA\S*", code)) == {f"QGMMA.64x{kernel.tile.q}x32.F32.{p}.{q}"}
     assert "UTMALDG" in code
     assert "(C75" not in report  # ptxas's notes that it serialised wgmmas or ignored setmaxnreg
-    if kernel.warpgroups == 2:  # with fewer, the math warps would wait for ever for their registers
-        assert "Used 168 registers" in report
+    if kernel.warpgroups > 1:  # with fewer, the math warps would wait for ever for their registers
+        assert f"Used {65536 // kernel.threads // 8 * 8} registers" in report
     spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
     if spilled and nvrtc.nvrtcVersion()[1:] != TUNED_NVRTC:
         pytest.xfail(f"this NVRTC spills {spilled} bytes; the registers are budgeted for {TUNED_NVRTC}")

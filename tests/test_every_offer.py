@@ -10,11 +10,14 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from fp8dispatch import registry
 from fp8dispatch.device import described, probe
+from fp8dispatch_backends.cutlass.sm90 import model
+from fp8dispatch_backends.cutlass.sm90.kernel import Variant
 from tests.support import (
     BACKENDS,
     BF16,
@@ -50,6 +53,11 @@ TYPES = [
 # (bias, accumulate, an out that is not aligned, the other scaling or transposed scales): all pairs occur.
 OPTIONS = [(0, 0, 0, 0), (0, 1, 1, 1), (1, 0, 1, 1), (1, 1, 0, 1), (1, 1, 1, 0)]
 TYPE_NAME = re.compile(r"(torch\.)?((float8_)?e\dm\d(fn)?(uz)?|b?float\d+|[bf][fp]\d\d)")
+
+
+def all_tiles():
+    """SM90 offers each weight only some of its tiles."""
+    return mock.patch.object(model, "MOST_TILED", math.inf)
 
 
 @functools.cache
@@ -92,14 +100,22 @@ def every_tile():
                 yield pytest.param(backend, tile, chosen, id=name)
 
 
-TILES = list(every_tile())
+with all_tiles():
+    TILES = list(every_tile())
+
+
+def run_tile(backend, case, tile, wanted=lambda schedule: True):
+    with all_tiles():
+        return run_every_route(
+            backend, Problem(case), lambda x: tile_of(x.offer.kernel) == tile and wanted(x.offer.schedule)
+        )
 
 
 @pytest.mark.every_offer
 @pytest.mark.parametrize(("backend", "tile", "offered_for"), TILES)
 def test_every_schedule_of_a_tile(backend, tile, offered_for):
     for case in offered_for:
-        assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
+        assert run_tile(backend, case, tile)
 
 
 @pytest.mark.sanitizer
@@ -107,7 +123,25 @@ def test_every_schedule_of_a_tile(backend, tile, offered_for):
 def test_a_tile_keeps_to_its_memory(backend, tile, offered_for):
     """The longest K and the most tiles, so that every buffer in shared memory is used again."""
     for case in {max(offered_for, key=size) for size in (lambda x: x.k, lambda x: x.m * x.n)}:
-        assert run_every_route(backend, Problem(case), lambda route: tile_of(route.offer.kernel) == tile)
+        assert run_tile(backend, case, tile)
+
+
+SWAPPING = [
+    x for sums in ("promoted", "fast") for x in model.tiled_kernels(Variant(E4M3, E4M3, BF16, False, sums))
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@on_hopper
+@pytest.mark.parametrize(("index", "kernel"), list(enumerate(SWAPPING)), ids=str)
+def test_a_tile_with_swapped_operands(index, kernel):
+    """Only a 16-bit `out` that TMA can address allows it, which few of the pairs above have."""
+    plain = Case(203, 424, 1424, out_dtype=BF16, fast_accum=kernel.variant.sums == "fast", out="padded")
+    for shape, bias in ({}, index % 2 == 0), ({"m": 2229, "n": 2184, "k": 400}, index % 2 == 1):
+        scaling = "tensorwise" if index % 4 < 2 and shape else "rowwise"
+        case = replace(plain, **shape, scaling=scaling, bias=FP32 if bias else None)
+        assert run_tile("cutlass", case, tile_of(kernel), lambda schedule: schedule.swapped)
 
 
 @pytest.mark.gpu
@@ -131,4 +165,5 @@ def test_the_shapes_reach_every_tile(backend, target):
             (1, 5, 16, 24, 40, 64, 100, 128, 200, 512, 4096), (576, 28672), (512, 14336)
         )
         wanted = (Case(*x, main_loop[0], out_dtype=BF16, fast_accum=main_loop[2]) for x in shapes)
-        assert offered(wanted) - offered(cases(main_loop, TYPES[0], described(target))) == set()
+        with all_tiles():
+            assert offered(wanted) - offered(cases(main_loop, TYPES[0], described(target))) == set()

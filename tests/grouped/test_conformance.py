@@ -36,6 +36,7 @@ from tests.support import (
     skip_if_declined,
 )
 from tests.test_every_offer import tile_of
+from tests.test_overlap import on_hopper
 
 BASE = GroupedCase(70, 200, 336, out_dtype=BF16, offsets=(9, 9, 10, 47, 66))
 USABLE = [name for name in BACKENDS if registry.backends()[name].missing(probe(DEVICE)) is None]
@@ -133,6 +134,19 @@ LOOPS |= {f"k-{name}": weight_gradients(name) for name in ("rowwise", "groupwise
 def test_every_schedule_of_a_tile(backend, tile, cases):
     for case in cases:
         assert run_every_route(backend, GroupedProblem(case), lambda x: tile_of(x.offer.kernel) == tile)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@on_hopper
+@pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
+def test_clusters_take_many_short_tiles_on_demand(scaling):
+    """Each takes more tiles than it holds tickets, and its loads run as many tiles ahead as it has stages."""
+    problem = GroupedProblem(
+        replace(BASE, m=9000, n=1544, k=128, scaling=scaling, offsets=scattered(200, 8990))
+    )
+    wanted = lambda x: x.offer.schedule.on_demand and x.offer.kernel.tile.q == 128  # noqa: E731
+    assert run_every_route("cutlass", problem, wanted)
 
 
 RAGGED = {x: divisions(replace(BASE, m=333, n=136, k=144, scaling=x)) for x in ("rowwise", "blockwise")}

@@ -106,7 +106,9 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     multiplying -= extra.third_warpgroup * (kernel.warpgroups == 3)
     if sums == "blocks":
         multiplying += extra.per_scale * tile.q / kernel.granule * tile.p / 128
-    from_afar = p_size / across / min(schedule.cluster_q, across) + q_size / down / min(schedule.cluster_p, down)
+    from_afar = p_size / across / min(schedule.cluster_q, across) + q_size / down / min(
+        schedule.cluster_p, down
+    )
     per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
     per_block += fit.from_afar * from_afar * load + extra.multicast * (sharing > 1) / waves
 

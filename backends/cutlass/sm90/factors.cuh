@@ -22,6 +22,8 @@ struct Factors {
   DEVICE void fetch(const Params& params, Tile next, int thread, int phase) {
     constexpr int kRounds = (kBiases + kFetchers - 1) / kFetchers;
     const bool swapped = is_swapped(params);
+    // Three warpgroups leave this warp too few registers for what the compiler would work out ahead.
+    if (kWarpgroups == 3) asm volatile("" : "+r"(thread));
     wait(empty, phase ^ 1);
 #pragma unroll 1
     for (int row = thread; !kBlockScaled && row < kTileP; row += kFetchers) {
@@ -39,7 +41,7 @@ struct Factors {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int index = kFetchers * i + thread, place = place_of_column(index);
-      if (index < kTileQ) (&scales->x)[place] = scale[i];
+      if (!kBlockScaled && index < kTileQ) (&scales->x)[place] = scale[i];
       if (index < kBiases) (&biases->x)[swapped ? index : place] = bits_to_float(bias[i], params.bias_format);
     }
     if (thread == 0) tile = next, divider = Fp8Divider(divisor);

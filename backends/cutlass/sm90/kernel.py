@@ -113,15 +113,17 @@ class Kernel:
         """Two sets hide a promotion, where they fit. Two warpgroups also hide each other's additions."""
         if self.variant.sums == "fast":
             return 0
-        if 'PARTIALS' in dict(self.lab):
-            return dict(self.lab)['PARTIALS']
+        if "PARTIALS" in dict(self.lab):
+            return dict(self.lab)["PARTIALS"]
         widest = 128 if self.variant.sums == "blocks" else 96
         return 2 if self.warpgroups == 1 or (self.tile.p == 128 and self.tile.q <= widest) else 1
 
     @functools.cached_property
     def batch(self) -> int:
         """The blocks whose scales come together, and after which the tensor cores' queue drains."""
-        return dict(self.lab).get('BATCH') or (8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4)
+        return dict(self.lab).get("BATCH") or (
+            8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4
+        )
 
     @functools.cached_property
     def granule(self) -> int:
@@ -167,7 +169,9 @@ class Kernel:
         box_each = 4 * self.warpgroups * 16 * self.box_bytes
         whole_tile = p * q * self.staged_dtype.itemsize // box_each
         for stages in range(MOST_STAGES, 2, -1):
-            fixed = self._with_rings(factors + (8 * MOST_GROUPS + 256 if self.variant.group_axis else 0), stages)
+            fixed = self._with_rings(
+                factors + (8 * MOST_GROUPS + 256 if self.variant.group_axis else 0), stages
+            )
             boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
             # Past four stages, a tile that leaves in one round is worth more than another stage.
             if boxes == whole_tile or (boxes > 0 and stages <= 4):
@@ -183,7 +187,9 @@ class Kernel:
         return barriers + batches * round_up(4 * self.batch * scales, alignment)
 
     def shared_bytes(self, stages: int, splits: int = 1) -> int:
-        owned = 64 * self.tile.q if self.tiled else 8 * self.tile.p * ceil_div(self.tile.q // 8, splits)  # sums
+        owned = (
+            64 * self.tile.q if self.tiled else 8 * self.tile.p * ceil_div(self.tile.q // 8, splits)
+        )  # sums
         return self.memory.stages_offset + stages * self.stage_bytes + 4 * owned * (splits - 1)
 
     @functools.cached_property
@@ -216,10 +222,13 @@ class Kernel:
             "STAGES_OFFSET": stages_offset,
             "THREADS": self.threads,
             "MIN_BLOCKS": self.most_resident,
-            "MATH_REGISTERS": (0, 224 if self.variant.group_axis else 232, 160 if tile.q > 112 else 152)[self.warpgroups - 1],
+            "MATH_REGISTERS": (0, 224 if self.variant.group_axis else 232, 160 if tile.q > 112 else 152)[
+                self.warpgroups - 1
+            ],
             "MAY_SWAP": self.may_swap,
             "MAY_SPLIT": self.may_split,
-            "LAB_SKIP": 1, **dict(self.lab),
+            "LAB_SKIP": 1,
+            **dict(self.lab),
         }
         if tile.q not in COMMON_WIDTHS:
             defines["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1

@@ -22,9 +22,12 @@ TILES = {64: (48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256
 BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 256: (128,)}
 # A scale for each column takes registers, and so does dividing by an output's scale.
 CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (96,)}
-GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (192, 128), (256, 96), (256, 128))
+GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (256, 96), (256, 128))
 # The values of M that a weight's tiles are chosen for. Powers of two are common, and count four times.
-TYPICAL_ROWS = (*(round(2 ** (i / 4)) for i in range(20, 53)), *(2**i for i in range(5, 14) for _ in range(3)))
+TYPICAL_ROWS = (
+    *(round(2 ** (i / 4)) for i in range(20, 53)),
+    *(2**i for i in range(5, 14) for _ in range(3)),
+)
 
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each block
@@ -44,7 +47,9 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
     if 2 * request.m > STREAM_WIDTHS[-2]:
         # Similar weights share a set, so that a size that varies from call to call costs few searches.
         weight = problem._replace(m=0, n=round_up(request.n, 64), k=1 << (request.k - 1).bit_length())
-        choices += [(x, y) for x in kernels_of_weight(weight, variant, MOST_TILED) for y in _tiled(problem, x)]
+        choices += [
+            (x, y) for x in kernels_of_weight(weight, variant, MOST_TILED) for y in _tiled(problem, x)
+        ]
     for kernel, schedule in choices:
         yield kernel, schedule, time_us(problem, kernel, schedule)
 
@@ -74,21 +79,21 @@ def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kern
 
     @functools.cache
     def ranking(m: int) -> list[tuple[float, int]]:
+        """The streaming kernels, which always stay, come in as one more index."""
         problem = weight._replace(m=m)
-        times = (
-            min((time_us(problem, x, y) for y in _tiled(problem, x, multicast=False)), default=math.inf)
-            for x in kernels
-        )
+        choices = [[(x, y) for y in _tiled(problem, x, multicast=False)] for x in kernels]
+        choices.append(list(_streamed(problem, variant)))
+        times = (min((time_us(problem, *x) for x in each), default=math.inf) for each in choices)
         return sorted((time, index) for index, time in enumerate(times))
 
-    kept = set(range(len(kernels)))
+    kept = list(range(len(kernels)))
     while len(kept) > most:
-        losses = dict.fromkeys(kept, 0.0)
+        losses = dict.fromkeys((*kept, len(kernels)), 0.0)
         for m in TYPICAL_ROWS:
-            (best, index), (second, _) = itertools.islice((x for x in ranking(m) if x[1] in kept), 2)
+            (best, index), (second, _) = itertools.islice((x for x in ranking(m) if x[1] in losses), 2)
             losses[index] += 1 - best / second
-        kept.remove(min(losses, key=losses.__getitem__))
-    return [kernels[index] for index in sorted(kept)]
+        kept.remove(min(kept, key=losses.__getitem__))
+    return [kernels[index] for index in kept]
 
 
 def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator[Schedule]:
@@ -116,7 +121,9 @@ def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator
 
 def _splits_fit(problem: Problem, blocks: int, splits: int, tiles: int) -> bool:
     """Whether all clusters run at once, and each of their blocks has some of K."""
-    at_once = tiles * splits <= usable_processors(problem.processors, 2 if splits == 2 else 4) - 3 * (splits == 3)
+    at_once = tiles * splits <= usable_processors(problem.processors, 2 if splits == 2 else 4) - 3 * (
+        splits == 3
+    )
     return at_once and ceil_div(blocks, splits) * (splits - 1) < blocks
 
 

@@ -43,11 +43,11 @@ DEVICE bool is_full(const Ring<kBuffers>& ring, Cursor cursor) {
 // cross the edge has a descriptor of its own, cut to fit. What stays in the buffer past the edge only
 // reaches results that are not stored.
 struct Boxed {
-  const TensorMap &whole, &edge;
+  const TensorMap* maps;  // a whole box's, and behind it the edge's
   int box_rows, size;
 
   // Null if the box at `row` lies outside.
-  DEVICE const TensorMap* at(int row) const { return row + box_rows <= size ? &whole : row < size ? &edge : nullptr; }
+  DEVICE const TensorMap* at(int row) const { return row < size ? maps + (row + box_rows > size) : nullptr; }
 };
 
 // One operand as a block loads it. The blocks of a cluster that share its tile each load one box of that,
@@ -73,9 +73,9 @@ struct Source {
 };
 
 DEVICE Source p_source(const Params& x) {
-  return {{x.p_map, x.p_edge_map, x.p_box_rows, x.p_size}, x.p_cache_hint, kTiled ? kTileP : x.p_box_rows};
+  return {{&x.p_map, x.p_box_rows, x.p_size}, x.p_cache_hint, kTiled ? kTileP : x.p_box_rows};
 }
-DEVICE Source q_source(const Params& x) { return {{x.q_map, x.q_edge_map, x.q_box_rows, x.q_size}, x.q_cache_hint, kTileQ}; }
+DEVICE Source q_source(const Params& x) { return {{&x.q_map, x.q_box_rows, x.q_size}, x.q_cache_hint, kTileQ}; }
 
 // Run by one thread.
 struct Loader {

@@ -36,7 +36,7 @@ constexpr int kScaleBytes = kBlockScaled * kBatchesHeld * sizeof(ScaleBatch);
 
 // Null where P's scales are gathered, and for a tile outside.
 DEVICE const TensorMap* p_scale_map(const Params& x, int p) {
-  return kTiled && x.p_scales_by_tma ? Boxed{x.p_scale_map, x.p_scale_edge_map, x.p_box_rows * x.cluster_q, x.p_size}.at(p) : nullptr;
+  return kTiled && x.p_scales_by_tma ? Boxed{&x.p_scale_map, x.p_box_rows * x.cluster_q, x.p_size}.at(p) : nullptr;
 }
 
 // Run by `threads` threads, a multiple of kBatch, for which the ring's full barriers wait.

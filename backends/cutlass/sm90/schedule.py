@@ -19,5 +19,9 @@ class Schedule(NamedTuple):
         if self.tiles:
             share = f"{self.turns} to a block" if self.turns > 1 else f"K split {self.splits} ways"
             return f"({self.stages} stages, {self.tiles} tiles of the weight, {share})"
-        share = f"K split {self.splits} ways" if self.splits > 1 else f"clusters of {self.cluster_p}x{self.cluster_q}"
+        share = (
+            f"K split {self.splits} ways"
+            if self.splits > 1
+            else f"clusters of {self.cluster_p}x{self.cluster_q}"
+        )
         return f"({self.stages} stages, {share}{', swapped' * self.swapped}{', tiles on demand' * self.on_demand})"

@@ -60,7 +60,7 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
 }
 
 DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
-  unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
+  const unsigned thread = threadIdx.x - 32 * (kMathWarps + 1);
   Scheduler scheduler{params, shared.table, shared.tickets};
   if (kGroupAxis == kNoGroups && warp == kMathWarps + 3 && cute::elect_one_sync()) {
     Tile tile = scheduler.tile();
@@ -74,9 +74,6 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   wait_for_previous_kernel();
   ScaleLoader scale_loader{params, shared.scale_ring, thread, unsigned(gatherers(params))};
   for (int phase = 0; scheduler.has_tile(); scheduler.advance()) {
-    // With so few registers, what follows from the thread's index must not be kept from tile to tile.
-    if (kOtherRegisters == 32) asm volatile("" : "+r"(thread));
-    scale_loader.thread = thread;
     Tile tile = scheduler.tile();
     if (kGroupAxis == kGroupsAlongK && tile.k_begin == tile.k_end) continue;
     if (kBlockScaled && thread < scale_loader.threads)
