@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bench import grouped_peers
 from bench.grouped_cases import CASES, Builders, Case, Operands, Run
-from bench.timing import Clock, gpu_clock
+from bench.timing import Clock, gpu_clock, typical
 from fp8dispatch import UnsupportedError, registry
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, Call
 from fp8dispatch.device import probe
@@ -73,7 +73,7 @@ def measure(case: Case, offers: list[str], clock: Clock) -> dict[str, Any]:
             x.kept.append(run)
         except Exception as failure:  # peers raise types of their own
             failures[name] = f"{type(failure).__name__}: {failure}"[:200]
-    times = {name: statistics.median(found) / CALLS for name, found in clock.device_us(replays).items()}
+    times = {name: time / CALLS for name, time in typical(clock.device_us(replays)).items()}
     return {"case": str(case), "flops": case.flops, "us": times, "failures": failures}
 
 

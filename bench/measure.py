@@ -1,7 +1,6 @@
 """Measures one case: builds each contender's kernels, checks them, and times them in turns."""
 
 import functools
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from bench.contenders import entered
 from bench.entry import Contender, Kernel, Refused
 from bench.operands import Operands, copies
 from bench.results import Results
-from bench.timing import Clock, Work, calls_in_graph
+from bench.timing import Clock, Work, calls_in_graph, typical
 from fp8dispatch import Quantized, UnsupportedError
 
 # Relative errors. Rounding to bf16 costs up to 2.3e-3, and rounding two operands to e4m3 3.8e-2.
@@ -117,6 +116,6 @@ def measure(operands: Operands, contenders: dict[str, Contender], clock: Clock, 
             except Exception as error:  # peers raise types of their own
                 result |= failure(error)
                 clock.wait()
-    for name, times in timer(works).items():
-        each = [round(time / calls[name], 3) for time in times]
-        results[name] |= {"us": statistics.median(each), "rounds_us": each, "calls": calls[name]}
+    rounds = {name: [round(time / calls[name], 3) for time in times] for name, times in timer(works).items()}
+    for name, time in typical(rounds).items():
+        results[name] |= {"us": time, "rounds_us": rounds[name], "calls": calls[name]}

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import itertools
 import math
+import operator
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,6 +26,23 @@ def turns(names: Sequence[str], rounds: int) -> Iterator[list[str]]:
         shift = index * math.ceil(len(names) / rounds) % max(len(names), 1)
         order = [*names[shift:], *names[:shift]]
         yield order[::-1] if index % 2 else order
+
+
+def typical(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Each contender's median, once every round is scaled to the level of the median round.
+
+    Some tens of milliseconds into a case the power limit lowers the clock by a sixth, in one step.
+    Plain medians then fall on either side of that step, even for two timings of one kernel.
+    """
+    if not times:
+        return {}
+    medians = [statistics.median(each) for each in times.values()]
+    levels = [
+        statistics.geometric_mean(map(operator.truediv, one_round, medians))
+        for one_round in zip(*times.values(), strict=True)
+    ]
+    level = statistics.median(levels)
+    return {x: level * statistics.median(map(operator.truediv, each, levels)) for x, each in times.items()}
 
 
 def calls_in_graph(copies: int, estimate_us: float) -> int:

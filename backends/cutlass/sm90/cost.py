@@ -54,26 +54,29 @@ class Extras(NamedTuple):
     per_scale: float = 0  # in each block of K, for each of the weight's scales and 128 rows
     third_warpgroup: float = 0  # ... saved, since the tensor cores wait less for promotions
     multicast: float = 0  # ... until the first tile is done, after which the blocks keep step
+    swapped: float = 0  # ... for an SM's share of a tall tile of the weight, which arrives less evenly
+    swapped_split: float = 0  # ... more so where K is split
     narrow_box: float = 0  # in the epilogue, for each further store that 128 bytes of a row take
     by_lanes: float = 0  # ... without TMA; an estimate
-    swapped: float = 0  # for each tile
     exchange: float = 0  # of sums, where K is split
     per_sender: float = 0  # ... and for each 128 x 128 that another block sends
     idle_memory: float = 0  # the share of idle SMs' bandwidth that the busy ones cannot use
     counter: float = 0  # zeroing it, for tiles on demand; an estimate
+    balance: float = 0  # the share of the time that they save on uneven groups
 
 
 LOOPS = {
-    "fast": Loop(0.218, 0.0312, 0.0855),
-    "promoted": Loop(0.238, 0.0296, 0.0862),
-    "blocks": Loop(0.272, 0.0, 0.0958),
+    "fast": Loop(0.227, 0.0338, 0.085),
+    "promoted": Loop(0.233, 0.0379, 0.0822),
+    "blocks": Loop(0.277, 0.0, 0.0923),
     "groups": Loop(0.41, 0.0135, 0.19),
 }
 STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
-TILED = Fit(1.44, 0.223, 0.313, 1.08, 0.0675, 0.335, 0.917, 0, 0.206, 7.98)
-EXTRAS = Extras(0.0027, 0.0183, 0.0095, 0.0315, 2.5, 0.03, 0.518, 0.331, 0.279, 2.5)
-STREAM = Fit(1.54, 0.457, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
+TILED = Fit(1.49, 0.199, 0.546, 1.07, 0.0675, 0.354, 0.917, 0, 0.241, 10.7)
+EXTRAS = Extras(0.003, 0.0135, 0.0064, 0.022, 0.0415, 0.0453, 2.5, 0.3, 0.641, 0.321, 2.5, 0.02)
+STREAM = Fit(1.66, 0.292, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
 _NONE = Extras()
+STREAM_REREAD = 0.0138  # in each block of K, where several blocks read the same part of the weight
 
 
 def usable_processors(processors: int, cluster: int) -> int:
@@ -111,10 +114,16 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     )
     per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
     per_block += fit.from_afar * from_afar * load + extra.multicast * (sharing > 1) / waves
+    if schedule.swapped:
+        per_block += extra.swapped * load / across + extra.swapped_split * (splits > 1)
+    elif not kernel.tiled and across > 1:
+        per_block += STREAM_REREAD
 
     storing = extra.by_lanes if kernel.variant.by_lanes else extra.narrow_box * (128 // kernel.box_bytes - 1)
-    epilogue = fit.epilogue * out_bytes / 2 * area + (extra.swapped if schedule.swapped else storing * area)
+    epilogue = (fit.epilogue * out_bytes / 2 + storing * (not schedule.swapped)) * area
     computing = waves * (ceil_div(k, TILE_K * splits) * per_block + epilogue)
+    if schedule.on_demand and kernel.warpgroups > 1:
+        computing *= 1 - extra.balance
     reading = traffic * (1 + extra.idle_memory * (1 - load)) / (fit.memory_efficiency * bandwidth)
     once = fit.fixed + fit.scales * bool(kernel.granule) + fit.cluster * math.log2(sharing * splits)
     once += extra.exchange * (splits > 1) + extra.per_sender * area * (splits - 1)

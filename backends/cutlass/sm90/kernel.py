@@ -227,7 +227,7 @@ class Kernel:
             ],
             "MAY_SWAP": self.may_swap,
             "MAY_SPLIT": self.may_split,
-            "LAB_SKIP": 1,
+            "LAB_PRE": 0,
             **dict(self.lab),
         }
         if tile.q not in COMMON_WIDTHS:

@@ -86,7 +86,7 @@ struct Loader {
   Cursor cursor;
 
   // Blocks [k_begin, k_end) of the tile at (p, q).
-  DEVICE void load_tile(int p, int q, int k_begin, int k_end, int q_group = 0) {
+  DEVICE void load_tile(int p, int q, int k_begin, int k_end, bool swapped, int q_group = 0) {
     const TensorMap *p_map = p_source.boxes.at(p + p_source.first_row), *q_map = q_source.boxes.at(q + q_source.first_row);
     const int bytes = p_source.bytes_at(p) + (kQuantizers ? 0 : q_source.bytes_at(q));
 #pragma unroll 1
@@ -96,9 +96,9 @@ struct Loader {
       auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
       // The weight goes first, as it has further to come.
       if (kGroupAxis == kGroupsAlongM) q_source.load(q_map, full, stages[cursor.index].q, q, k, q_group);
-      else if (kTiled) q_source.load(q_map, full, stages[cursor.index].q, q, k);
+      else if (!swapped) q_source.load(q_map, full, stages[cursor.index].q, q, k);
       p_source.load(p_map, full, stages[cursor.index].p, p, k);
-      if (!kTiled && !kQuantizers) q_source.load(q_map, full, stages[cursor.index].q, q, k);
+      if (swapped && !kQuantizers) q_source.load(q_map, full, stages[cursor.index].q, q, k);
     }
   }
 

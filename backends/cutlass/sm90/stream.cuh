@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
       wait_for_previous_kernel();
       shared.loading.arrive();
       Loader loader{shared.ring, stages, params.stages, p_source(params), q_source(params)};
-      do loader.load_tile(work.p, work.q, work.k_begin, work.k_end);
+      do loader.load_tile(work.p, work.q, work.k_begin, work.k_end, true);
       while (work.advance(params));
       let_next_kernel_start();
     }

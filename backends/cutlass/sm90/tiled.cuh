@@ -52,7 +52,7 @@ DEVICE void load_operands(const Params& params, Shared& shared, Stage* stages) {
       if (params.cluster_q > 1) loader.p_source.boxes.size = tile.p + (tile.row_end - tile.p > params.p_box_rows ? kTileP : params.p_box_rows);
       loader.q_source.cache_hint = shared.table.height(tile.group) > 1 ? params.p_cache_hint : params.q_cache_hint;
     }
-    loader.load_tile(tile.p, tile.q, tile.k_begin, tile.k_end, tile.group);
+    loader.load_tile(tile.p, tile.q, tile.k_begin, tile.k_end, is_swapped(params), tile.group);
     scheduler.draw_ticket();
   }
   let_next_kernel_start();  // any earlier, and its prefetches would compete with these loads
@@ -106,7 +106,7 @@ DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, i
         continue;
       }
     }
-    if constexpr (kGroupAxis == kGroupsAlongM && kPartials > 0 && kWarpgroups > 1 && LAB_SKIP) {
+    if constexpr (kGroupAxis == kGroupsAlongM && kPartials > 0 && kWarpgroups > 1) {
       if (__any_sync(~0u, warp_row(warp / 4 * 4, 0) >= scheduler.rows)) {
         multiplier.pass_tile(blocks), shared.factors.pass(phase);
         scheduler.advance();
