@@ -78,7 +78,7 @@ DEVICE void promote(Slab& sums, const Slab& partial, float2 rows, const ColumnSc
 
 // Sums each unit (one slab by one block of K) in the short accumulator, and adds it to fp32 sums, times
 // its block scales. With two sets of partial sums, a unit is promoted while the next is multiplied. With one,
-// the other warpgroup keeps the tensor cores busy meanwhile, provided that this one is back in time. So the
+// another warpgroup keeps the tensor cores busy meanwhile, provided that this one is back in time. So the
 // next barriers are tested before a promotion, which hides the answer's latency, and waited for only if need be.
 struct PromotingMultiplier {
   Stages stages;
@@ -156,12 +156,6 @@ struct PromotingMultiplier {
         if (slab == kSlabs - 1) stages.advance();
       }
       if (done < 0) continue;
-#if LAB_PRE
-      Slab products;
-#pragma unroll
-      for (int i = 0; i < kTileQ / 2; ++i) products[i] = (i % 4 < 2 ? rows.x : rows.y) * columns.values[i / 4 * 2 + i % 2];
-      pin(products);
-#endif
       if (unit < kUnits) cute::warpgroup_wait<kLag>();
       else cute::warpgroup_wait<0>();
       pin(partials[done % kSets]);
@@ -171,12 +165,7 @@ struct PromotingMultiplier {
         if (ends_batch) batch.advance(kBatchesHeld);
         ready = is_full(stages.ring, stages.cursor) & (!kBlockScaled || is_full(scale_ring, batch));
       }
-#if LAB_PRE
-#pragma unroll
-      for (int i = 0; i < kTileQ / 2; ++i) sums[done_slab][i] = fmaf(partials[done % kSets][i], products[i], sums[done_slab][i]);
-#else
       promote(sums[done_slab], partials[done % kSets], rows, columns);
-#endif
       pin(sums[done_slab]);  // or the compiler may put the additions off, and spill
     }
   }

@@ -16,13 +16,12 @@ from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 # One weight never needs more than twelve binaries, whatever M is: these three, and nine tiled ones.
 STREAM_WIDTHS = (16, 32, 64)
 MOST_TILED = 9
-LAB_QUADS = False
 # The widths for each height.
 TILES = {64: (48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256: (112, 128)}
 # The weight's blocks of scales cut the widths that are no multiple of 32 into many parts.
 BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 256: (128,)}
 # A scale for each column takes registers, and so does dividing by an output's scale.
-CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (96,)}
+CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (64, 96)}
 GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (256, 96), (256, 128))
 # The values of M that a weight's tiles are chosen for. Powers of two are common, and count four times.
 TYPICAL_ROWS = (
@@ -110,7 +109,6 @@ def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator
         # With many rows the weight is in L2 for most of its readers, and sharing the activation saves more.
         pairs_rows &= problem.m <= MANY_ROWS or height < width
         pairs = [(1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1 and height % 32 == 0)]
-        pairs += [(2, 2), *[(4, 1)] * (down % 4 == 0 and width % 32 == 0)] * (LAB_QUADS and down % 2 == 0 and down * across <= 120)
         for cluster in (1, 1), *pairs * multicast:
             if across >= cluster[1]:
                 cluster_p, cluster_q = cluster[::order]

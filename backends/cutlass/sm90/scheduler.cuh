@@ -127,7 +127,7 @@ struct Scheduler {
   }
 
  private:
-  // Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
+  // Rows and columns are the result's. Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
   // Every other band is crossed backwards, starting on the part of the weight that the last one left there.
   DEVICE Tile in_bands(unsigned place, unsigned rows, unsigned columns) const {
     unsigned per_band = params.band * columns, band = place / per_band, within = place % per_band;

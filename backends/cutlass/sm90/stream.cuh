@@ -2,11 +2,7 @@
 // the weight and Q the activation, so that a tile can be as narrow as 8 rows of the result. An SM can draw
 // only so much from memory, so tiles are cut to whatever height gives every SM the same share.
 //
-// The blocks of a cluster split K. Each warp's sums are cut into pieces of 8 columns, and each piece has an
-// owner among those blocks, to whose shared memory the others send theirs. The owner adds them in a fixed
-// order, so the bits do not depend on timing, and there is no workspace.
-//
-// If K is not split, a block may take several tiles in turn.
+// The blocks of a cluster split K. If it is not split, a block may take several tiles in turn.
 #include "sm90/exchange.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/quantizer.cuh"
@@ -174,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     } while (work.advance(params));
     return;
   }
-  if (params.splits > 1) cute::cluster_wait();
+  if (params.splits > 1) cute::cluster_wait();  // now, since racecheck never finishes if they wait at their end
   if (warp == kMathWarps) {
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();

@@ -4,6 +4,8 @@
 //   math warpgroups    multiply each tile, scale it and store it
 //   the loading warp   keeps the ring of stages full, across tiles, multicasting within the cluster
 //   three more warps   fetch block scales, and each tile's epilogue factors
+//
+// Where there are too few tiles for the SMs, a cluster takes one tile and its blocks split K.
 #include "sm90/exchange.cuh"
 #include "sm90/factors.cuh"
 #include "sm90/mainloop.cuh"
@@ -84,7 +86,7 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
   }
 }
 
-template <class Multiplier>
+template <class Multiplier>  // so that only a promoting one needs `pass_tile`
 DEVICE void compute_tiles(const Params& params, Shared& shared, Stage* stages, int warp) {
   Multiplier multiplier{{params, shared.ring, stages, warp, params.cluster_p * params.cluster_q}, shared.scale_ring};
   Boxes* buffers = reinterpret_cast<Boxes*>(stages) - kMathWarps;
