@@ -16,7 +16,7 @@ from fp8dispatch.layout import Signature, from_signature
 from fp8dispatch.lowering import lower
 from fp8dispatch.ops import define, run_plan, storage_signature, wants_gradient
 from fp8dispatch.plan import PLANS_KEPT, Plan, build_plan, needs_dispatcher
-from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.private import raw_environ
 from fp8dispatch.quantization import Quantized, check_options, quantize, read_preset
 from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
@@ -51,7 +51,7 @@ def quantizing_gemm(
         backend: As in `fp8_gemm`.
     """
     options = amax_limit, out_dtype, fast_accum, backend
-    if not (is_dynamo_compiling() or intercepted()):
+    if not is_dynamo_compiling():
         arguments = x, weight, scale, weight_scale, bias, None, None
         state = granularity, is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
         if (plan := find_plan(_plan, arguments, options, state)) is not None:

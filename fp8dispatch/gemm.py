@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
 from fp8dispatch.ops import gemm_through_torch
 from fp8dispatch.plan import cached_plan
-from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.private import raw_environ
 from fp8dispatch.quantization import Quantized
 from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
@@ -67,7 +67,7 @@ def fp8_gemm(
         paired += also_paired
     arguments = a, b, scale_a, scale_b, bias, out, out_scale
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
-    if is_dynamo_compiling() or intercepted():
+    if is_dynamo_compiling():
         return gemm_through_torch(arguments, options)
     state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:

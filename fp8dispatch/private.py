@@ -73,6 +73,14 @@ def tensor_guard(like: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
     return guards.TensorGuards(*like, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def hidden_from_guards() -> bool:
+    """Whether something of `intercepted` is at work that a `tensor_guard` made without it may overlook.
+
+    Tracers and transforms it does notice, by the thread's dispatch keys.
+    """
+    return _dispatch_modes() > 0 or forward_ad._current_level >= 0
+
+
 def untraced(function: Function) -> Function:
     """Keep Dynamo out of a function and of all that it calls, at no cost to a call.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8dispatch.layout import ALIGNED, PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import PLANS_KEPT, Plan
-from fp8dispatch.private import tensor_guard, untraced
+from fp8dispatch.private import hidden_from_guards, intercepted, tensor_guard, untraced
 
 LOOKALIKES_KEPT = 8
 
@@ -23,7 +23,6 @@ _address = Tensor.data_ptr
 Picker = Callable[[tuple[Any, ...]], tuple[Tensor, ...]]
 # What picks a call's tensors from its arguments, their guard, and a plan that serves them at any address.
 Seen = tuple[Picker, Callable[..., bool], Plan]
-
 
 # The calls that have agreed in a key, which must hold all that a plan depends on beside its tensors.
 lookalikes: Callable[..., list[Seen]] = functools.lru_cache(maxsize=PLANS_KEPT)(lambda *key: [])
@@ -37,18 +36,27 @@ def find_plan(
     state: tuple[Any, ...],
     sign: Callable[[Any], Signature] = signature,
 ) -> Plan | None:
-    """``cached_plan(signatures, options, *state)``, for arguments that start like a GEMM launch's."""
+    """``cached_plan(signatures, options, *state)``, for arguments that start like a GEMM launch's.
+
+    It is None for a call that is `intercepted`, except inside an operator, which gives its own `sign`.
+    """
     a, b, scale_a, scale_b, bias, out, out_scale = arguments[:7]
     seen = None
-    if type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS:
-        seen = lookalikes(
-            a.nbytes, b.nbytes,  # far cheaper than the shapes
-            type(scale_a), type(scale_b), type(bias), type(out), type(out_scale),
-            cached_plan, options, state, sign,
-        )  # fmt: skip
-        for tensors_of, are_alike, known in seen:
-            if are_alike(*tensors_of(arguments)):
-                return known
+    if type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS and not hidden_from_guards():
+        try:
+            seen = lookalikes(
+                a.nbytes, b.nbytes,  # far cheaper than the shapes
+                type(scale_a), type(scale_b), type(bias), type(out), type(out_scale),
+                cached_plan, options, state, sign,
+            )  # fmt: skip
+        except (TypeError, RuntimeError):  # a symbolic size, or a malformed call, which fails again below
+            pass
+        else:
+            for tensors_of, are_alike, known in seen:
+                if are_alike(*tensors_of(arguments)):
+                    return known
+    if sign is signature and intercepted():
+        return None
     return _learn(seen, functools.partial(_described, cached_plan, options, state, sign), arguments)
 
 

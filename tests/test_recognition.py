@@ -12,7 +12,7 @@ from torch._dynamo.convert_frame import input_codes
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fp8dispatch import UnsupportedError, fp8_gemm, fp8_grouped_gemm, plan, quantize
+from fp8dispatch import UnsupportedError, fp8_gemm, fp8_grouped_gemm, gemm, plan, quantize
 from fp8dispatch.activations import quantizing_gemm
 from tests.support import BF16, DEVICE, E4M3, E5M2, FP16, LAYOUTS, Case, Problem
 
@@ -92,8 +92,21 @@ def test_what_must_intercept_a_call_sees_one_that_is_known():
         fp8_gemm(*tensors)
     assert "fp8dispatch.gemm" in make_fx(lambda: fp8_gemm(*tensors))().code
     assert "fp8dispatch.gemm" in make_fx(torch.func.functionalize(lambda *x: fp8_gemm(*x)))(*tensors).code
+    assert "fp8dispatch::gemm" in str(
+        torch.jit.trace(lambda *x: fp8_gemm(*x), tensors, check_trace=False).graph
+    )
     with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward mode"):
         fp8_gemm(*tensors[:3], forward_ad.make_dual(tensors[3], torch.ones_like(tensors[3])))
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad, torch.func.functionalize])
+def test_a_transform_sees_a_known_call_on_tensors_that_it_has_not_wrapped(transform, monkeypatch):
+    tensors, through_torch = operands(), []
+    for _ in range(2):
+        fp8_gemm(*tensors)
+    monkeypatch.setattr(gemm, "gemm_through_torch", lambda *call: through_torch.append(call))
+    transform(lambda x: (fp8_gemm(*tensors), x.sum())[1])(torch.ones(2))
+    assert len(through_torch) == 1
 
 
 def test_threads_that_share_a_plan_and_a_stream():
