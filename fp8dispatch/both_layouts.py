@@ -5,15 +5,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fp8dispatch import registry
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
+from fp8dispatch.backend import Offer
 from fp8dispatch.conversion import QuantizeRequest
-from fp8dispatch.device import probe
+from fp8dispatch.device import Device, probe
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grid import Block
 from fp8dispatch.layout import PLAIN_TENSORS, Layout, Signature, from_signature, signature
@@ -87,15 +89,15 @@ def _requests(matrix: Layout, device: torch.device, *casts: Cast | None) -> list
     ]
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def _plan(
+def _request(
     source: Signature,
     given: Signature,
     plain: Cast | None,
     transposed: Cast | None,
-    is_amax: bool,
-    power_of_two: bool,
-) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
+    is_amax: bool = False,
+    power_of_two: bool = False,
+) -> tuple[QuantizeRequest, Device, Callable[[Any], Any] | None]:
+    """The checked request, its device, and the conversion that its preset needs first, if any."""
     spec = tensor_argument("x", from_signature(source), WIDE)
     if given is not NoneType and not is_single(shape := scale_shape("scale", from_signature(given))):
         raise ValueError(f"a given scale or amax must have one element, not {list(shape)}")
@@ -105,23 +107,80 @@ def _plan(
     for part in _requests(as_matrix(spec).tidy(), spec.device, plain, transposed):
         preset, convert = read_preset(from_signature(given), part.scale, spec.device, is_amax)
         parts.append(replace(part, preset=preset, power_of_two=power_of_two))
-    device = probe(spec.device)
+    return replace(parts[0], transposed=parts[1] if parts[1:] else None), probe(spec.device), convert
+
+
+@functools.lru_cache(maxsize=PLANS_KEPT)
+def _plan(*arguments: Any) -> Callable[[Tensor, Tensor | None], list[Tensor]]:
+    """Takes the arguments of `_request`."""
+    request, device, convert = _request(*arguments)
     with current(device):
-        run = quantizer(replace(parts[0], transposed=parts[1] if parts[1:] else None), device)
+        run = quantizer(request, device)
     return on_device((lambda x, preset: run(x, convert(preset))) if convert else run, device)
+
+
+@runtime_checkable
+class JointQuantizer(Protocol):
+    """A backend that can serve several requests with fewer launches than they need alone."""
+
+    def quantize_jointly(self, requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
+        """Its launch takes the arguments of each request as one sequence."""
+
+
+def joint_offer(requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
+    """The offer for all these together, from the backend that would serve each."""
+    # On other devices a kernel must first pass a trial, and those are held for one request.
+    if not device.timed or not all(request.source.nbytes for request in requests):
+        return None
+    verdicts = [registry.rank(request, device)[0] for request in requests]
+    backend = registry.backends()[verdicts[0].backend]
+    usable = all(x.route and not x.missing and x.backend == verdicts[0].backend for x in verdicts)
+    return backend.quantize_jointly(requests, device) if usable and isinstance(backend, JointQuantizer) else None
+
+
+def _joint_plan(*sides: tuple[Any, ...]) -> Callable[[Tensor, Tensor, Tensor | None], list[Tensor]] | None:
+    (first, device, _), (second, second_device, convert) = (_request(*side) for side in sides)
+    offer = None if convert or device != second_device else joint_offer((first, second), device)
+    if offer is None or device.handle is None:
+        return None
+    try:
+        with current(device):
+            launch = offer.build()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # the plans for each alone meet the same trouble, report it, and go on
+        return None
+    new_first, new_second = (
+        [x.allocator(device.handle) for part in request.parts for x in (part.data, part.scale)]
+        for request in (first, second)
+    )
+
+    def run(x: Tensor, y: Tensor, preset: Tensor | None) -> list[Tensor]:
+        of_x, of_y = [new() for new in new_first], [new() for new in new_second]
+        launch((x, None, *of_x), (y, preset, *of_y))
+        return of_x + of_y
+
+    return on_device(run, device)
 
 
 def operands_plan(
     first: Signature, of_first: Casts, second: Signature, scale: Signature, of_second: Casts
 ) -> Callable[[Tensor, Tensor, Tensor | None], list[list[Tensor] | None]]:
     """`quantize_both` of two matrices, the second with a `scale`, as four lists of data and scales."""
-    run_first = any(of_first) and _plan(first, signature(None), *of_first, False, False)
-    run_second = any(of_second) and _plan(second, scale, *of_second, False, False)
+    sides = (first, NoneType, *of_first, False, False), (second, scale, *of_second, False, False)
+    joint = _joint_plan(*sides) if any(of_first) and any(of_second) else None
+    run_first = not joint and any(of_first) and _plan(*sides[0])
+    run_second = not joint and any(of_second) and _plan(*sides[1])
     starts = itertools.count(0, 2)
     places = [cast and slice(start := next(starts), start + 2) for cast in (*of_first, *of_second)]
 
+    def apart(x: Tensor, y: Tensor, preset: Tensor | None) -> list[Tensor]:
+        return (run_first(x, None) if run_first else []) + (run_second(y, preset) if run_second else [])
+
+    quantize = joint or apart
+
     def run(x: Tensor, y: Tensor, preset: Tensor | None) -> list[list[Tensor] | None]:
-        results = (run_first(x, None) if run_first else []) + (run_second(y, preset) if run_second else [])
+        results = quantize(x, y, preset)
         return [place and results[place] for place in places]
 
     return run

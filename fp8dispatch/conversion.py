@@ -8,6 +8,7 @@ from fp8dispatch.grid import WHOLE, Block, grid_shape
 from fp8dispatch.layout import ALIGNED, Layout, round_up
 
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
+SECTOR = 32  # bytes; rows that start between two are slower to write
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class QuantizeRequest:
     @staticmethod
     def for_gemm(source: Layout, block: Block, dtype: torch.dtype) -> "QuantizeRequest":
         """A request whose results have the pitches that every GEMM kernel reads best."""
-        data = _padded(dtype, source.shape, ALIGNED)
+        data = _padded(dtype, source.shape, SECTOR)
         floats = 1 if block[1] in (WHOLE, 1) else ALIGNED // 4
         scale = _padded(torch.float32, grid_shape(source.shape, block), floats)
         return QuantizeRequest(source, data, scale, block)

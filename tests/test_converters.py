@@ -97,7 +97,7 @@ def test_a_row_is_read_once(columns):
 @gpu
 @pytest.mark.parametrize(("shape", "block"), [((2, 70000), ROW), ((9000, 16), COLUMN), ((300, 2048), TENSOR)])
 def test_scales_with_many_partial_maxima(shape, block):
-    assert "find_maxima" in assert_quantizes(sample(*shape), "packed", [block])
+    assert "quantize_maxima" in assert_quantizes(sample(*shape), "packed", [block])
 
 
 @gpu

@@ -1,7 +1,7 @@
 """The kernels that convert operands: quantizers and a copy. One source serves NVIDIA's GPUs and AMD's."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from fp8dispatch.layout import allocator
 from fp8dispatch.request import Launch
 from fp8dispatch_backends.arguments import packer
 from fp8dispatch_backends.cutlass.convert.job import Job, Pass
-from fp8dispatch_backends.cutlass.convert.quantizing import quantize_jobs
+from fp8dispatch_backends.cutlass.convert.quantizing import joint_job, quantize_jobs
 from fp8dispatch_backends.cutlass.convert.repacking import repack_job
 from fp8dispatch_backends.sources import Program
 
 LAUNCH_HOST_US = 6.0
 OLDEST_CAPABILITY = 75  # that NVRTC 13 compiles for
+
+# A launch, and for each part of its argument the request that it serves and its packer.
+Step = tuple[Callable[[bytes], None], list[tuple[int, Callable[..., bytes]]]]
 
 
 class Converters(Backend):
@@ -41,49 +44,90 @@ class Converters(Backend):
             # A processor cannot change its split between L1 and shared memory while a kernel runs on it.
             split = driver.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             driver.checked(driver.cuda.cuFuncSetAttribute(function, split, 100))
-        return driver.launcher(function, gpu, grid, launched.threads, overlapped=device.capability >= 90)
+        if launched.cluster > 8:
+            large = driver.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            driver.checked(driver.cuda.cuFuncSetAttribute(function, large, 1))
+        overlapped = device.capability >= 90
+        return driver.launcher(
+            function, gpu, grid, launched.threads, cluster=launched.cluster, overlapped=overlapped
+        )
 
     def quantize(self, request: QuantizeRequest, device: Device) -> Iterable[Offer]:
         self.check_converts(device)
         build = functools.partial(self._build_quantize, request, device)
         return [_offer(job, build) for job in quantize_jobs(request, device)]
 
+    def quantize_jointly(self, requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
+        self.check_converts(device)
+        job = joint_job(requests, device)
+        return job and _offer(job, functools.partial(self._build_joint, requests, device))
+
     def repack(self, request: RepackRequest, device: Device) -> Iterable[Offer]:
         self.check_converts(device)
         return [_offer(repack_job(request, device), functools.partial(self._build_repack, device))]
 
-    def _build_quantize(self, request: QuantizeRequest, device: Device, job: Job) -> Launch:
-        assert device.handle is not None
-        runs = [self.launcher(job.program, launched, device) for launched in job.passes]
-        pack = packer(job.program, **job.fields)
-        # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
-        new_partials = allocator((job.partials,), torch.int32, device.handle) if job.partials else None
-        is_tensor = bool(request.preset and request.preset.grid)
-        is_number = bool(request.preset) and not is_tensor
-
-        def launch(source: Any, preset: Any, data: Any, scale: Any, *second: Any) -> None:
-            partials = new_partials() if new_partials else None
-            params = pack(
-                preset if is_number else 0.0,
-                preset.data_ptr() if is_tensor else 0,
-                source.data_ptr(),
-                0 if partials is None else partials.data_ptr(),
-                data.data_ptr(),
-                scale.data_ptr(),
-                second[0].data_ptr() if second else 0,
-                second[1].data_ptr() if second else 0,
+    def _steps(self, job: Job, device: Device) -> list[Step]:
+        return [
+            (
+                self.launcher(launched.program, launched, device),
+                [(index, packer(launched.program, **fields)) for index, fields in launched.parts],
             )
-            for run in runs:
-                run(params)
+            for launched in job.passes
+        ]
+
+    def _build_quantize(self, request: QuantizeRequest, device: Device, job: Job) -> Launch:
+        steps, read = self._steps(job, device), _reader(request, job.partials[0], device)
+
+        def launch(*arguments: Any) -> None:
+            values, _workspace = read(*arguments)
+            for run, parts in steps:
+                argument = b""
+                for _, pack in parts:
+                    argument += pack(*values)
+                run(argument)
+
+        return launch
+
+    def _build_joint(self, requests: Sequence[QuantizeRequest], device: Device, job: Job) -> Launch:
+        steps = self._steps(job, device)
+        readers = [_reader(*pair, device) for pair in zip(requests, job.partials, strict=True)]
+
+        def launch(*calls: Sequence[Any]) -> None:
+            found = [read(*arguments) for read, arguments in zip(readers, calls, strict=True)]
+            for run, parts in steps:
+                run(b"".join([pack(*found[index][0]) for index, pack in parts]))
 
         return launch
 
     def _build_repack(self, device: Device, job: Job) -> Launch:
-        run, pack = self.launcher(job.program, job.passes[0], device), packer(job.program, **job.fields)
+        ((run, ((_, pack),)),) = self._steps(job, device)
         return lambda source, target: run(pack(source.data_ptr(), target.data_ptr()))
 
 
+def _reader(request: QuantizeRequest, words: int, device: Device) -> Callable[..., tuple[Any, Any]]:
+    """From a call's arguments to the rest of `Params`, and the workspace, which must be held until launched."""
+    assert device.handle is not None
+    # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
+    new_partials = allocator((words,), torch.int32, device.handle) if words else None
+    is_tensor = bool(request.preset and request.preset.grid)
+    is_number = bool(request.preset) and not is_tensor
+
+    def read(source: Any, preset: Any, data: Any, scale: Any, *second: Any) -> tuple[Any, Any]:
+        partials = new_partials() if new_partials else None
+        return (
+            preset if is_number else 0.0,
+            preset.data_ptr() if is_tensor else 0,
+            source.data_ptr(),
+            0 if partials is None else partials.data_ptr(),
+            data.data_ptr(),
+            scale.data_ptr(),
+            second[0].data_ptr() if second else 0,
+            second[1].data_ptr() if second else 0,
+        ), partials
+
+    return read
+
+
 def _offer(job: Job, build: Callable[[Job], Launch]) -> Offer:
-    return Offer(
-        job.program, job.device_us, LAUNCH_HOST_US * len(job.passes), functools.partial(build, job), job
-    )
+    programs = tuple(launched.program for launched in job.passes)
+    return Offer(programs, job.device_us, LAUNCH_HOST_US * len(programs), functools.partial(build, job), job)

@@ -26,6 +26,10 @@ DEVICE int count_inside(long long first, long long size, int most) {
 DEVICE SourceChunk load_chunk(const char* source, long long step, int count) {
   SourceChunk chunk{};
   if constexpr (WHOLE_CHUNKS) {
+#if LDCS
+    if (count > 0) asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3]) : "l"(source));
+    return chunk;
+#endif
     if (count > 0) chunk = *reinterpret_cast<const SourceChunk*>(source);
   } else {
     UNROLL for (int i = 0; i < kChunk; ++i, source += step * SOURCE_BYTES) {
@@ -39,11 +43,17 @@ DEVICE SourceChunk load_chunk(const char* source, long long step, int count) {
   return chunk;
 }
 
-DEVICE void store_chunk(char* target, Fp8Chunk chunk, int count) {
-  if (count >= kChunk && reinterpret_cast<unsigned long long>(target) % kChunk == 0) {
-    *reinterpret_cast<Fp8Chunk*>(target) = chunk;
-  } else {
-    unsigned long long bytes = (unsigned long long)chunk.words[1] << 32 | chunk.words[0];
-    NO_UNROLL for (int i = 0; i < count && i < kChunk; ++i, bytes >>= 8) target[i] = char(bytes);
-  }
+DEVICE unsigned long long bytes_in(Fp8Chunk chunk) { return (unsigned long long)chunk.words[1] << 32 | chunk.words[0]; }
+
+// The first `count` bytes, at a multiple of a chunk.
+DEVICE void store_aligned(char* target, Fp8Chunk chunk, int count) {
+  if (count >= kChunk) *reinterpret_cast<Fp8Chunk*>(target) = chunk;
+  else NO_UNROLL for (int i = 0; i < count; ++i) target[i] = bytes_in(chunk) >> 8 * i;
 }
+
+// Divides numbers under 2^31 by a number that the host knows. See `divisor_fields` in job.py.
+struct Divisor {
+  int factor, shift;
+
+  DEVICE unsigned quotient(unsigned value) const { return (unsigned((unsigned long long)value * unsigned(factor) >> 32) + value) >> shift; }
+};

@@ -1,39 +1,46 @@
 """What the conversion kernels have in common on the host: how they see a source, and what is launched."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from fp8dispatch.device import Device
-from fp8dispatch.layout import ALIGNED, Layout
+from fp8dispatch.layout import ALIGNED, Layout, ceil_div
 from fp8dispatch_backends.cutlass.formats import ROOT
 from fp8dispatch_backends.sources import Program
 
 CHUNK, TILE, TILE_THREADS = 8, 128, 256  # as in chunks.cuh and patches.cuh
+LONGEST_WINDOW = 32  # in elements; see shifted.cuh
 MOST_BLOCKS = 2**31 - 1024
 LAUNCH_US = 1.5  # a kernel that moves next to nothing
 BYTES_PER_US_OF_PROCESSOR = 9e4
+PIECE_WORDS = 4
+EXTRA = {}
+
+Fields = dict[str, float]
 
 
 class Pass(NamedTuple):
     """One launch."""
 
+    program: Program
     name: str
     blocks: int
     threads: int
+    # Its argument is one `Params` for each: the request that it serves, and the fields that no call changes.
+    parts: tuple[tuple[int, Fields], ...]
+    cluster: int = 1
     beside_gemm: bool = False  # so brief that the next GEMM should be resident and prefetching meanwhile
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """The launches that serve a request. All get the same argument."""
+    """The launches that serve one request, or several."""
 
-    program: Program
     passes: tuple[Pass, ...]
     device_us: float
-    fields: dict[str, float] = field(repr=False)  # those of `Params` that are the same in every call
-    partials: int = 0  # the words of workspace
+    partials: tuple[int, ...] = ()  # the words of workspace, for each request
 
     def __str__(self) -> str:
         return ", then ".join(f"{x.name} in {x.blocks} blocks of {x.threads}" for x in self.passes)
@@ -49,19 +56,30 @@ def in_whole_chunks(source: Layout) -> bool:
     return source.shape[1] % CHUNK == 0 and source.rows_aligned(min(CHUNK * source.dtype.itemsize, ALIGNED))
 
 
-def program_for(main: str, source: Layout, **defines: object) -> Program:
-    of_source = {
+def source_defines(source: Layout) -> dict[str, object]:
+    return {
         "SOURCE_BYTES": source.dtype.itemsize,
         "SOURCE_IS_FP16": source.dtype == torch.float16,
         "WHOLE_CHUNKS": in_whole_chunks(source),
-    }
-    return Program(ROOT, f"convert/{main}.cuh", tuple((of_source | defines).items()))
+        "PIECE_WORDS": PIECE_WORDS,
+    } | EXTRA
 
 
-def source_fields(source: Layout) -> dict[str, float]:
-    return dict(
-        zip(("rows", "columns", "source_pitch", "source_step"), source.shape + source.strides, strict=True)
-    )
+def program_for(main: str, source: Layout, **defines: object) -> Program:
+    return Program(ROOT, f"convert/{main}.cuh", tuple((source_defines(source) | defines).items()))
+
+
+def source_fields(source: Layout) -> Fields:
+    (rows, columns), (pitch, step) = source.shape, source.strides
+    dense = pitch == columns >= LONGEST_WINDOW
+    return {"rows": rows, "columns": columns, "source_pitch": pitch, "source_step": step, "dense": dense}
+
+
+def divisor_fields(across: int) -> Fields:
+    """`across`, and the low word of its rounded-up reciprocal, as a `Divisor` takes it."""
+    shift = (across - 1).bit_length()
+    factor = ceil_div(1 << 32 + shift, across) - (1 << 32)
+    return {"across": across, "across_factor": factor - (factor >> 31 << 32), "across_shift": shift}
 
 
 def pass_us(traffic: float, blocks: int, device: Device) -> float:

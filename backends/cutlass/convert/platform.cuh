@@ -14,6 +14,8 @@ DEVICE void wait_for_previous_kernel() {}
 DEVICE unsigned from_lane_xor(unsigned value, int mask) {
   return __builtin_amdgcn_ds_bpermute((threadIdx.x ^ mask) * 4, value);
 }
+DEVICE unsigned from_thread(unsigned value, int thread) { return __builtin_amdgcn_ds_bpermute(thread * 4, value); }
+DEVICE unsigned shifted_right(unsigned low, unsigned high, unsigned bits) { return __builtin_amdgcn_alignbit(high, low, bits); }
 DEVICE unsigned larger_halves(unsigned x, unsigned y) {
   using Halves = unsigned short __attribute__((ext_vector_type(2)));
   return __builtin_bit_cast(unsigned, __builtin_elementwise_max(__builtin_bit_cast(Halves, x), __builtin_bit_cast(Halves, y)));
@@ -31,6 +33,8 @@ DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 
 DEVICE unsigned from_lane_xor(unsigned value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE unsigned from_thread(unsigned value, int thread) { return __shfl_sync(~0u, value, thread); }  // of this warp
+DEVICE unsigned shifted_right(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }  // modulo 32
 DEVICE unsigned larger_halves(unsigned x, unsigned y) { return __vmaxu2(x, y); }
 DEVICE float half_to_float(unsigned bits) { return bits_to_float(bits, kFp16); }
 template <int k0, int k1, int k2, int k3>
@@ -39,6 +43,9 @@ DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
 }
 
 #endif
+
+// In a rare branch, whose work the compiler would otherwise give to every thread.
+DEVICE void keep_branch() { asm volatile(""); }
 
 DEVICE unsigned larger(unsigned x, unsigned y) { return x > y ? x : y; }
 

@@ -1,207 +1,182 @@
-"""Plans the quantizers, segments.cuh and tiles.cuh."""
+"""Plans the quantizers: which tasks serve a request, and which of them share a launch."""
 
+import enum
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
-from fp8dispatch.formats import FP8
-from fp8dispatch.grid import WHOLE, Block
-from fp8dispatch.layout import Layout, ceil_div, round_up
+from fp8dispatch.grid import WHOLE
+from fp8dispatch.layout import Layout, round_up
+from fp8dispatch_backends.cutlass.convert import tasks
 from fp8dispatch_backends.cutlass.convert.job import (
-    BYTES_PER_US_OF_PROCESSOR,
-    CHUNK,
-    MOST_BLOCKS,
     TILE,
     TILE_THREADS,
+    Fields,
     Job,
     Pass,
-    in_whole_chunks,
+    divisor_fields,
     lies_transposed,
     pass_us,
     program_for,
+    source_defines,
     source_fields,
 )
+from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, K, Result, Task
 
-TENSOR = (WHOLE, WHOLE)
 PREFIXES = ("first", "second")
-WHOLE_SHIFT = 62
-WARP, WAVE, MOST_LANES, SEGMENT_THREADS = 32, 64, 1024, 128
-SCANNED_BYTES = 1 << 20  # the most that every block may read for itself
-MOST_SLOTS, FEWEST_FINDERS = 32, 128  # every tile reads all the slots of its rows or columns
-TILE_BARRIERS_US = 0.3
+# Those of `Params` that only some tasks read.
+TASK_FIELDS = ("second_partials", "down", "lanes", "finders_across", "finders_down")
 
 
-class Result(NamedTuple):
-    """A result as the kernels see it: with the rows and columns of the source as that lies in memory."""
+class NextStarts(enum.IntEnum):
+    """When the next kernel may start, as in scales.cuh."""
 
-    request: QuantizeRequest
-    transposed: bool
-
-    def turned(self, pair: tuple[int, int]) -> tuple[int, int]:
-        return (pair[1], pair[0]) if self.transposed else pair
-
-    @property
-    def block(self) -> Block:
-        return self.turned(self.request.block)
+    AT_THE_END = 0
+    AT_ONCE = 1
+    AFTER_THE_WAIT = 2
 
 
-def quantize_jobs(request: QuantizeRequest, device: Device) -> Iterator[Job]:
+class Way(NamedTuple):
+    """One way to serve a request."""
+
+    source: Layout  # as its tasks see it
+    results: list[Result]
+    launches: list[list[Task]]
+    partials: int = 0
+
+
+def quantize_jobs(request: QuantizeRequest, device: Device) -> list[Job]:
+    return [_job([way], device) for way in _ways(request, device, shared=False)]
+
+
+def joint_job(requests: Sequence[QuantizeRequest], device: Device) -> Job | None:
+    """The launches that serve several requests together, if their sources are read alike."""
+    if sum(request.source.nbytes for request in requests) > K.get("joint", 32 << 20):
+        return None
+    jobs = [
+        _job(ways, device)
+        for ways in itertools.product(*(_ways(request, device, shared=True) for request in requests))
+        if all(source_defines(way.source) == source_defines(ways[0].source) for way in ways)
+    ]
+    return min(jobs, key=lambda job: job.device_us, default=None)
+
+
+def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Way]:
+    """`shared` asks for those whose launches can take other tasks too."""
     transposed = lies_transposed(request.source)
     source = request.source.t() if transposed else request.source
-    results = [Result(part, transposed != bool(index)) for index, part in enumerate(request.parts)]
+    results = [Result(part, transposed != bool(index), index) for index, part in enumerate(request.parts)]
     if any(WHOLE in x.block and max(x.block) > 1 for x in results):
         raise UnsupportedError("its scales span a whole axis only for one row, one column or the tensor")
-    if len(results) == 1 and not transposed:
-        source, results = _flattened(source, request)
-        if job := _segments(source, results[0], device):
-            yield job
-    yield _tiles(source, results, device)
+    if len(results) == 1 and not transposed and request.block == TENSOR:
+        size = math.prod(source.shape)
+        if not (shared or request.preset) and _is_dense(source) and source.nbytes <= tasks.SCANNED_BYTES:
+            yield from _small_tensor(source, request, device)
+        small = source.nbytes <= tasks.SCANNED_BYTES
+        source, results = _flattened(source, request, math.gcd(size, 32 * TILE) if small else TILE)
+
+    # Each result by a task of its own, which reads the source once.
+    shared = shared or len(results) > 1
+    own = [tasks.strips(source, x, device) or tasks.segments(source, x, device, shared) for x in results]
+    if all(own):
+        yield Way(source, results, [[task for task in own if task]])
+    steps, partials = tasks.tiles(source, results, device)
+    yield Way(source, results, [[task] for task in steps], partials)
 
 
-def _flattened(source: Layout, request: QuantizeRequest) -> tuple[Layout, list[Result]]:
-    """Under one scale the shape of dense data does not matter, so it takes one that fills the tiles."""
-    size = math.prod(source.shape)
-    if request.block == TENSOR and size % TILE == 0 and _is_dense(source) and _is_dense(request.data):
-        width = math.gcd(size, 32 * TILE) if size * source.dtype.itemsize <= SCANNED_BYTES else TILE
-        source, data = (
-            replace(x, shape=(size // width, width), strides=(width, 1)) for x in (source, request.data)
-        )
+def _small_tensor(source: Layout, request: QuantizeRequest, device: Device) -> Iterator[Way]:
+    size, peers = math.prod(source.shape), tasks.most_peers(device)
+    flat, results = _flattened(source, request, math.gcd(size, 32 * TILE))
+    yield Way(flat, results, [[tasks.scanning_segments(flat, results[0], device)]])
+    if peers > 1 and _flattens(source, request):
+        flat, results = _flattened(source, request, size // peers)
+        if task := tasks.peer_segments(flat, results[0]):
+            yield Way(flat, results, [[task]])
+
+
+def _flattens(source: Layout, request: QuantizeRequest) -> bool:
+    return math.prod(source.shape) % TILE == 0 and _is_dense(source) and _is_dense(request.data)
+
+
+def _flattened(source: Layout, request: QuantizeRequest, width: int) -> tuple[Layout, list[Result]]:
+    """Under one scale the shape of dense data does not matter, so it takes one that suits the task."""
+    if _flattens(source, request):
+        shape = math.prod(source.shape) // width, width
+        source, data = (replace(x, shape=shape, strides=(width, 1)) for x in (source, request.data))
         request = replace(request, source=source, data=data)
-    return source, [Result(request, False)]
+    return source, [Result(request, False, 0)]
 
 
 def _is_dense(matrix: Layout) -> bool:
     return matrix.strides[1] == 1 and (matrix.shape[0] == 1 or matrix.strides[0] == matrix.shape[1])
 
 
-def _segments(source: Layout, result: Result, device: Device) -> Job | None:
-    (rows, columns), (height, width), preset = source.shape, result.block, result.request.preset
-    scans = not preset and result.block == TENSOR
-    if width == 1 or not (preset or height == 1 or scans):
-        return None
-    if scans and not (_is_dense(source) and source.nbytes <= SCANNED_BYTES):
-        return None
-
-    # With work for every processor, each thread keeps two loads in flight. With less, one is quickest.
-    busy = rows * columns >= device.processors * MOST_LANES * CHUNK
-    most_chunks = (16 if in_whole_chunks(source) else 8) // source.dtype.itemsize
-    if scans:
-        chunks, lanes = 1, MOST_LANES // 2  # which leaves registers for a GEMM
-    elif width:
-        chunks = 1 + busy
-        lanes = width // (CHUNK * chunks)
-    else:
-        in_row = ceil_div(min(columns, 4096) if preset else columns, CHUNK)
-        chunks = min(1 + busy, _power_of_two(ceil_div(in_row, WARP)))
-        chunks = max(chunks, min(_power_of_two(ceil_div(in_row, MOST_LANES // 2)), most_chunks))
-        lanes = ceil_div(in_row, chunks)
-        lanes = (
-            round_up(lanes, WAVE if device.vendor == "amd" else WARP)
-            if lanes > WARP
-            else _power_of_two(lanes)
+def _job(ways: Sequence[Way], device: Device) -> Job:
+    passes, time_us = [], 0.0
+    count = max(len(way.launches) for way in ways)
+    source_is_ready = False
+    for step in range(count):
+        def at(way):
+            return step - (count - len(way.launches)) * K.get("late", 0)
+        work = [
+            (index, task) for index, way in enumerate(ways) if 0 <= at(way) < len(way.launches) for task in way.launches[at(way)]
+        ]
+        if K.get("reverse"):
+            work.reverse()
+        chosen = [task for _, task in work]
+        cluster = max(task.peers for task in chosen)
+        sizes = [round_up(task.blocks, cluster) for task in chosen]
+        resident = min((task.resident for task in chosen if task.resident), default=0)
+        # Behind many large blocks, the next kernel's would crowd onto the processors that are free first.
+        early = not resident or sum(sizes) <= K.get("early", 128)
+        next_starts = NextStarts.AT_ONCE if early else NextStarts.AT_THE_END
+        if step + 1 < count and K.get("ready") == 2:
+            next_starts = NextStarts.AFTER_THE_WAIT
+        launch: Fields = {"next_starts": next_starts, "source_is_ready": source_is_ready}
+        source_is_ready = bool(K.get("ready")) and next_starts != NextStarts.AT_ONCE
+        parts = tuple(
+            (index, _fields(ways[index]) | task.fields | launch | {"peers": task.peers, "blocks": size})
+            for (index, task), size in zip(work, sizes, strict=True)
         )
-    across = ceil_div(columns, lanes * chunks * CHUNK)
-    threads = lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
-    blocks = ceil_div(rows * across * lanes, threads)
-    if lanes > MOST_LANES or rows * across > MOST_BLOCKS:
-        return None
-
-    time_us = pass_us(source.nbytes + rows * columns, blocks, device)
-    if scans:
-        time_us += ceil_div(blocks, device.processors) * source.nbytes / BYTES_PER_US_OF_PROCESSOR
-    # BESIDE_GEMM changes no code, but gives each setting of the pass a function of its own.
-    program = program_for(
-        "segments",
-        source,
-        FIRST_FORMAT=FP8.index(result.request.data.dtype),
-        CHUNKS=chunks,
-        SCANS=scans,
-        BESIDE_GEMM=not busy,
-    )
-    fields = _fields(source, [result]) | {"across": across, "lanes": lanes}
-    return Job(program, (Pass("quantize_segments", blocks, threads, not busy),), time_us, fields)
+        name = "quantize_" + "_".join(task.kind.lower() for task in chosen)
+        brief = all(task.brief for task in chosen) or bool(K.get("brief") and early)
+        program = program_for(
+            "quantize",
+            ways[0].source,
+            NAME=name,
+            **({} if "maxima" in name else K.get("defines", {})),
+            TASKS=",".join(f"{task.kind}<{','.join(map(str, task.arguments))}>" for task in chosen),
+            THREADS=TILE_THREADS if resident else tasks.MOST_LANES,
+            RESIDENT_BLOCKS=resident or 1,
+            MOST_PEERS=tasks.most_peers(device),
+            BESIDE_GEMM=brief,  # which changes no code, but gives each setting a function of its own
+        )
+        passes.append(Pass(program, name, sum(sizes), chosen[0].threads, parts, cluster, brief))
+        time_us += pass_us(sum(task.traffic for task in chosen), sum(sizes), device)
+        time_us += max(task.extra_us for task in chosen)
+    return Job(tuple(passes), time_us, tuple(way.partials for way in ways))
 
 
-def _tiles(source: Layout, results: list[Result], device: Device) -> Job:
-    down, across = (ceil_div(size, TILE) for size in source.shape)
-    # The blocks for which a processor has registers.
-    resident = 3 if in_whole_chunks(source) and source.dtype.itemsize == 2 else 2
-    tiles = down * across
-    defines: dict[str, object] = {"RESULTS": len(results), "RESIDENT_BLOCKS": resident}
-    for prefix, result in zip(PREFIXES, (results[0], results[-1]), strict=True):
-        values = FP8.index(result.request.data.dtype), *result.block, result.transposed
-        names = (f"{prefix.upper()}_{name}" for name in ("FORMAT", "HEIGHT", "WIDTH", "TRANSPOSED"))
-        defines |= zip(names, values, strict=True)
-    passes = [Pass("quantize_tiles", tiles, TILE_THREADS)]
-    time_us = TILE_BARRIERS_US + pass_us(
-        source.nbytes + len(results) * math.prod(source.shape), tiles, device
-    )
-    fields, partials = _fields(source, results) | {"down": down, "across": across}, [0]
-
-    blocks = [result.block for result in results]
-    if not results[0].request.preset and any(WHOLE in block for block in blocks):
-        finders_down, finders_across = _finders(down, across, blocks, resident * device.processors)
-        finders = finders_down * finders_across
-        words = {
-            TENSOR: round_up(finders, 4),
-            (1, WHOLE): down * TILE * finders_across,
-            (WHOLE, 1): across * TILE * finders_down,
-        }
-        partials = [words.get(block, 0) for block in blocks]
-        fields |= {
-            "finders_down": finders_down,
-            "finders_across": finders_across,
-            "second_partials": partials[0],
-        }
-        passes.insert(0, Pass("find_maxima", finders, TILE_THREADS))
-        time_us += pass_us(source.nbytes, finders, device)
-    return Job(program_for("tiles", source, **defines), tuple(passes), time_us, fields, sum(partials))
-
-
-def _finders(down: int, across: int, blocks: list[Block], resident: int) -> tuple[int, int]:
-    """The grid of `find_maxima`: blocks that all run at once, with even shares and few slots a scale."""
-
-    def evenly(tiles: int, most: int) -> int:
-        return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
-
-    most_down = max(MOST_SLOTS, FEWEST_FINDERS // across) if (WHOLE, 1) in blocks else resident
-    most_across = max(MOST_SLOTS, FEWEST_FINDERS // down) if (1, WHOLE) in blocks else resident
-    finders_across = evenly(across, min(most_across, max(math.isqrt(resident), resident // down)))
-    return evenly(down, min(most_down, resident // finders_across)), finders_across
-
-
-def _fields(source: Layout, results: list[Result]) -> dict[str, float]:
-    request = results[0].request
-    fields = source_fields(source) | {
+def _fields(way: Way) -> Fields:
+    request = way.results[0].request
+    fields = source_fields(way.source) | {
         "has_preset": bool(request.preset),
         "preset_is_amax": bool(request.preset and request.preset.is_amax),
         "power_of_two": request.power_of_two,
         "amax_limit": request.amax_limit or math.inf,
     }
-    fields |= dict.fromkeys(
-        ("second_partials", "across", "down", "lanes", "finders_across", "finders_down"), 0
-    )
-    for prefix, result in zip(PREFIXES, (results[0], results[-1]), strict=True):
+    fields |= dict.fromkeys(TASK_FIELDS, 0) | divisor_fields(1)
+    for prefix, result in zip(PREFIXES, (way.results[0], way.results[-1]), strict=True):
         part = result.request
         given = part.preset.grid.strides if part.preset and part.preset.grid else (0, 0)
         fields[f"{prefix}_pitch"] = part.data.strides[0]
-        for axis, side, stride, preset_stride in zip(
-            ("row", "column"),
-            result.block,
-            result.turned(part.scale.strides),
-            result.turned(given),
-            strict=True,
-        ):
-            fields[f"{prefix}_{axis}_shift"] = side.bit_length() - 1 if side else WHOLE_SHIFT
+        strides = result.turned(part.scale.strides), result.turned(given)
+        for axis, stride, preset_stride in zip(("row", "column"), *strides, strict=True):
             fields[f"{prefix}_{axis}_stride"] = stride
             fields[f"{prefix}_preset_{axis}_stride"] = preset_stride
     return fields
-
-
-def _power_of_two(value: int) -> int:
-    """The least one that is no smaller."""
-    return 1 << (value - 1).bit_length()

@@ -16,6 +16,14 @@ DEVICE unsigned larger_each(unsigned so_far, const SourceChunk& chunk) {
   return so_far;
 }
 
+template <int kRows>
+DEVICE SourceChunk column_maxima(const SourceChunk (&rows)[kRows]) {
+  SourceChunk columns{};
+  UNROLL for (const SourceChunk& row : rows)
+    UNROLL for (int i = 0; i < SourceChunk::kWords; ++i) columns.words[i] = larger_each(columns.words[i], magnitudes(row.words[i]));
+  return columns;
+}
+
 DEVICE unsigned element(const SourceChunk& chunk, int i) {
   return SOURCE_BYTES == 4 ? chunk.words[i] : i % 2 ? chunk.words[i / 2] >> 16 : chunk.words[i / 2] & 0xFFFF;
 }

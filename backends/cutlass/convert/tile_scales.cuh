@@ -8,8 +8,6 @@
 #include "convert/patches.cuh"
 #include "convert/scales.cuh"
 
-constexpr int kWhole = 0;  // as a block's side
-
 template <int kHeight, int kWidth>
 struct TileScales {
   static constexpr bool kByColumn = kWidth == 1, kByPatch = kHeight != 1 && !kByColumn;
@@ -24,7 +22,7 @@ struct TileScales {
   struct alignas(kByPatch ? 4 : 16) Lines {
     T of[kOwnLines];
   };
-  using Maxima = Lines<unsigned>;
+  using Magnitudes = Lines<unsigned>;
 
   alignas(16) unsigned maxima[kPatches][kLines + (kByPatch ? 1 : 4)];  // padded against bank conflicts
   alignas(16) float inverses[kCells];
@@ -33,21 +31,19 @@ struct TileScales {
   DEVICE static int own_line() { return (kByColumn ? patch_column() : patch_row()) * kOwnLines; }
 
   DEVICE void publish(const SourcePatch& patch) {
-    Maxima own;
+    Magnitudes own;
     if constexpr (kByColumn) {
-      SourceChunk columns{};
-      UNROLL for (const SourceChunk& row : patch)
-        UNROLL for (int i = 0; i < SourceChunk::kWords; ++i) columns.words[i] = larger_each(columns.words[i], magnitudes(row.words[i]));
+      const SourceChunk columns = column_maxima(patch);
       UNROLL for (int i = 0; i < kChunk; ++i) own.of[i] = element(columns, i);
     } else {
       own = {};
       UNROLL for (int i = 0; i < kChunk; ++i) own.of[i % kOwnLines] = larger_each(own.of[i % kOwnLines], patch[i]);
       UNROLL for (unsigned& line : own.of) line = largest_in(line);
     }
-    *reinterpret_cast<Maxima*>(&maxima[own_band()][own_line()]) = own;
+    *reinterpret_cast<Magnitudes*>(&maxima[own_band()][own_line()]) = own;
   }
 
-  // A scale that spans tiles has a partial maximum from each block of `find_maxima` that met it. They lie
+  // A scale that spans tiles has a partial maximum from each block of `Maxima` that met it. They lie
   // as [tile along the lines][slot][line], or as [slot] for the whole matrix.
   DEVICE static int slots(const Params& p) {
     return kByPatch ? p.finders_across * p.finders_down : kByColumn ? p.finders_down : p.finders_across;
@@ -58,14 +54,14 @@ struct TileScales {
 
   // Publishes those in place of the patches' own.
   DEVICE void publish_partials(const Params& p, const unsigned* partials, Tile tile) {
-    const Maxima* found = reinterpret_cast<const Maxima*>(partials + first_partial(p, tile));
+    const Magnitudes* found = reinterpret_cast<const Magnitudes*>(partials + first_partial(p, tile));
     const int count = slots(p) * (kByPatch ? 1 : kPatches);
-    Maxima own{};
+    Magnitudes own{};
     NO_UNROLL for (int at = threadIdx.x; at < count; at += 2 * kThreads) {
-      const Maxima one = found[at], other = at + kThreads < count ? found[at + kThreads] : Maxima{};
+      const Magnitudes one = found[at], other = at + kThreads < count ? found[at + kThreads] : Magnitudes{};
       UNROLL for (int i = 0; i < kOwnLines; ++i) own.of[i] = larger(own.of[i], larger(one.of[i], other.of[i]));
     }
-    *reinterpret_cast<Maxima*>(&maxima[patch_row()][patch_column() * kOwnLines]) = own;
+    *reinterpret_cast<Magnitudes*>(&maxima[patch_row()][patch_column() * kOwnLines]) = own;
   }
 
   DEVICE unsigned join(int cell) const {
@@ -85,15 +81,15 @@ struct TileScales {
     else atomicMax(partial, largest);  // which, unlike a load, is not waited for
   }
 
-  // Forms the tile's scales from the published maxima, or from the preset.
-  template <class Format>
-  DEVICE void settle(const Params& p, const Result& result, Tile tile, int thread) {
+  // Forms the tile's scales from the maxima in `published`, or from the preset.
+  template <class Output>
+  DEVICE void settle(const Params& p, Tile tile, int thread, const TileScales& published) {
     NO_UNROLL for (int cell = thread; cell < (kCells < 32 ? 32 : kCells); cell += kThreads) {  // whole warps
-      const unsigned largest = p.has_preset ? 0 : join(cell % kCells);
+      const unsigned largest = p.has_preset ? 0 : published.join(cell % kCells);
       if (cell >= kCells) break;
       const int along = cell % kLines * (kTile / kLines), across = cell / kLines * kBlockBands * kChunk;
-      const Scale scale(p, result, tile.row + (kByColumn ? across : along), tile.column + (kByColumn ? along : across));
-      inverses[cell] = scale.settle<Format>(p.has_preset ? scale.preset() : to_float(largest));
+      const Scale<Output> scale(p, tile.row + (kByColumn ? across : along), tile.column + (kByColumn ? along : across));
+      inverses[cell] = scale.settle(p.has_preset ? scale.preset() : to_float(largest));
     }
   }
 

@@ -1,87 +1,113 @@
 // Quantizes tile by tile, for any blocks, into one or two results, of which one may be transposed.
-// Where a scale spans tiles, `find_maxima` runs first.
-//
-// The host defines RESULTS, and FORMAT, HEIGHT, WIDTH and TRANSPOSED with the prefixes FIRST_ and SECOND_.
+// Where a scale spans tiles, `Maxima` runs in the launch before.
+#pragma once
+
 #include "convert/tile_scales.cuh"
 
-using FirstScales = TileScales<FIRST_HEIGHT, FIRST_WIDTH>;
-using SecondScales = TileScales<SECOND_HEIGHT, SECOND_WIDTH>;
-constexpr bool kFirstSpans = FirstScales::kSpansTiles, kSecondSpans = RESULTS == 2 && SecondScales::kSpansTiles;
+// With one result, `Second` is `First`.
+template <class First, class Second>
+struct TileTask {
+  using FirstScales = TileScales<First::kHeight, First::kWidth>;
+  using SecondScales = TileScales<Second::kHeight, Second::kWidth>;
+  static constexpr bool kTwoResults = First::kIndex != Second::kIndex;
+  // Two results with the same format and blocks have the same bytes.
+  static constexpr bool kTwoCasts = First::kFormat != Second::kFormat || First::kHeight != Second::kHeight || First::kWidth != Second::kWidth;
+  static constexpr bool kFirstSpans = FirstScales::kSpansTiles, kSecondSpans = kTwoCasts && SecondScales::kSpansTiles;
 
-// The two results' scales are joined by different warps.
-DEVICE int second_thread() { return threadIdx.x ^ kThreads / 2; }
+  // The two results' scales are joined by different warps.
+  DEVICE static int second_thread() { return threadIdx.x ^ kThreads / 2; }
 
-// Behind many tiles, the next kernel's waiting blocks would crowd onto the processors that are free first.
-DEVICE void let_next_start_if_small(const Params& p) {
-  if (p.down * p.across <= 128) let_next_kernel_start();
-}
-
-DEVICE void load_tile(SourcePatch& patch, const Params& p, Tile tile) {
-  load_patch(patch, p.source, p.source_pitch, WHOLE_CHUNKS ? 1 : p.source_step, Place(tile, p.rows, p.columns));
-}
+  DEVICE static void load_tile(SourcePatch& patch, const Params& p, Tile tile) {
+    load_patch(patch, source_of(p), tile.place(p.rows, p.columns));
+  }
+};
 
 // The blocks lie over the matrix as a grid, and move over it together, from the top to the bottom.
-KERNEL(kThreads, RESIDENT_BLOCKS) find_maxima(const Params p) {
-  let_next_start_if_small(p);
-  __shared__ FirstScales first;
-  __shared__ SecondScales second;
-  const int top = blockIdx.x / p.finders_across, left = blockIdx.x % p.finders_across;
-  wait_for_previous_kernel();
-  for (int down = top; down < p.down; down += p.finders_down) {
-    for (int across = left; across < p.across; across += p.finders_across) {
-      const Tile tile = Tile::at(down, across);
-      SourcePatch patch;
-      load_tile(patch, p, tile);
-      __syncthreads();  // the last tile's maxima have been read
-      if constexpr (kFirstSpans) first.publish(patch);
-      if constexpr (kSecondSpans) second.publish(patch);
-      __syncthreads();
-      auto record = [&](const auto& scales, unsigned* partials, int thread) {
-        const bool new_rows = across == left, new_columns = down == top;
-        if (scales.kByPatch) scales.record(p, partials, tile, blockIdx.x, new_rows && new_columns, thread);
-        else if (scales.kByColumn) scales.record(p, partials, tile, top, new_columns, thread);
-        else scales.record(p, partials, tile, left, new_rows, thread);
-      };
-      if constexpr (kFirstSpans) record(first, p.partials, threadIdx.x);
-      if constexpr (kSecondSpans) record(second, p.partials + p.second_partials, second_thread());
+template <class First, class Second>
+struct Maxima {
+  using Task = TileTask<First, Second>;
+  struct Shared {
+    typename Task::FirstScales first;
+    typename Task::SecondScales second;
+  };
+
+  DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
+    const int top = block / p.finders_across, left = block % p.finders_across;
+    wait_for_inputs(p);
+    if (top >= p.finders_down) return;
+    for (int down = top; down < p.down; down += p.finders_down) {
+      for (int across = left; across < p.across; across += p.finders_across) {
+        const Tile tile = Tile::at(down, across);
+        SourcePatch patch;
+        Task::load_tile(patch, p, tile);
+        __syncthreads();  // the last tile's maxima have been read
+        if constexpr (Task::kFirstSpans) shared.first.publish(patch);
+        if constexpr (Task::kSecondSpans) shared.second.publish(patch);
+        __syncthreads();
+        auto record = [&](const auto& scales, unsigned* partials, int thread) {
+          const bool new_rows = across == left, new_columns = down == top;
+          if (scales.kByPatch) scales.record(p, partials, tile, block, new_rows && new_columns, thread);
+          else if (scales.kByColumn) scales.record(p, partials, tile, top, new_columns, thread);
+          else scales.record(p, partials, tile, left, new_rows, thread);
+        };
+        if constexpr (Task::kFirstSpans) record(shared.first, p.partials, threadIdx.x);
+        if constexpr (Task::kSecondSpans) record(shared.second, p.partials + p.second_partials, Task::second_thread());
+      }
     }
   }
-}
+};
 
-template <bool kTransposed>
-DEVICE void write_result(const Params& p, const Result& result, Fp8Patch& bytes, Tile tile) {
-  if constexpr (kTransposed) transpose_tile(bytes);
-  const Place place = kTransposed ? Place(tile.transposed(), p.columns, p.rows) : Place(tile, p.rows, p.columns);
-  store_patch(bytes, result.data, result.pitch, place);
-}
+template <class First, class Second>
+struct Tiles {
+  using Task = TileTask<First, Second>;
+  struct Shared : Maxima<First, Second>::Shared {
+    Fp8Chunk exchange[First::kTransposed || Second::kTransposed ? kTile : 1][kPatches];
+  };
 
-KERNEL(kThreads, RESIDENT_BLOCKS) quantize_tiles(const Params p) {
-  let_next_start_if_small(p);
-  __shared__ FirstScales first;
-  __shared__ SecondScales second;
-  // From the bottom up, since L2 holds what was read or written last.
-  const unsigned index = p.down * p.across - 1 - blockIdx.x;
-  const Tile tile = Tile::at(index / p.across, index % p.across);
-  wait_for_previous_kernel();
-  SourcePatch patch;
-  load_tile(patch, p, tile);
-  if (!p.has_preset) {
-    if constexpr (kFirstSpans) first.publish_partials(p, p.partials, tile);
-    if constexpr (kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile);
-    if constexpr (!kFirstSpans) first.publish(patch);
-    if constexpr (RESULTS == 2 && !kSecondSpans) second.publish(patch);
+  template <class Output>
+  DEVICE static void write(const Params& p, Fp8Patch& bytes, Tile tile, Shared& shared) {
+    const Result result = Output::result(p);
+    if constexpr (Output::kTransposed) {
+      transpose_tile(bytes, shared.exchange);
+      store_tile<Output::kAligned>(bytes, result.data, result.pitch, tile.transposed(), p.columns, p.rows);
+    } else {
+      store_tile<Output::kAligned>(bytes, result.data, result.pitch, tile, p.rows, p.columns);
+    }
+  }
+
+  DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
+    using FirstFormat = typename First::Format;
+    using SecondFormat = typename Second::Format;
+    auto& first = shared.first;
+    auto& second = shared.second;
+    // From the bottom up, since L2 holds what was read or written last.
+    const int index = p.down * p.across - 1 - block;
+    if (index < 0) return;
+    const unsigned down = across_of(p).quotient(index);
+    const Tile tile = Tile::at(down, index - down * p.across);
+    if (!p.source_is_ready) wait_for_inputs(p);
+    SourcePatch patch;
+    Task::load_tile(patch, p, tile);
+    if (p.source_is_ready) wait_for_inputs(p);
+    if (!p.has_preset) {
+      if constexpr (Task::kFirstSpans) first.publish_partials(p, p.partials, tile);
+      if constexpr (Task::kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile);
+      if constexpr (!Task::kFirstSpans) first.publish(patch);
+      if constexpr (Task::kTwoCasts && !Task::kSecondSpans) second.publish(patch);
+      __syncthreads();
+    }
+    first.template settle<First>(p, tile, threadIdx.x, first);
+    if constexpr (Task::kTwoCasts) second.template settle<Second>(p, tile, Task::second_thread(), second);
+    else if constexpr (Task::kTwoResults) second.template settle<Second>(p, tile, Task::second_thread(), first);
     __syncthreads();
-  }
-  first.settle<Fp8<FIRST_FORMAT>>(p, Result::first(p), tile, threadIdx.x);
-  if constexpr (RESULTS == 2) second.settle<Fp8<SECOND_FORMAT>>(p, Result::second(p), tile, second_thread());
-  __syncthreads();
 
-  // Both results row by row, so that only one row is held in fp32.
-  Fp8Patch first_bytes, second_bytes;
-  UNROLL for (int row = 0; row < kChunk; ++row) {
-    first_bytes[row] = first.own_inverses().cast<Fp8<FIRST_FORMAT>>(patch, row);
-    if constexpr (RESULTS == 2) second_bytes[row] = second.own_inverses().cast<Fp8<SECOND_FORMAT>>(patch, row);
+    // Both results row by row, so that only one row is held in fp32.
+    Fp8Patch first_bytes, second_bytes;
+    UNROLL for (int row = 0; row < kChunk; ++row) {
+      first_bytes[row] = first.own_inverses().template cast<FirstFormat>(patch, row);
+      second_bytes[row] = Task::kTwoCasts ? second.own_inverses().template cast<SecondFormat>(patch, row) : first_bytes[row];
+    }
+    write<First>(p, first_bytes, tile, shared);
+    if constexpr (Task::kTwoResults) write<Second>(p, second_bytes, tile, shared);
   }
-  write_result<FIRST_TRANSPOSED>(p, Result::first(p), first_bytes, tile);
-  if constexpr (RESULTS == 2) write_result<SECOND_TRANSPOSED>(p, Result::second(p), second_bytes, tile);
-}
+};

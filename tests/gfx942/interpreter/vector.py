@@ -226,6 +226,9 @@ HANDLERS = {
     ),
     **dict.fromkeys(("v_add_co_u32", "v_addc_co_u32"), functools.partial(with_carry, 1)),
     **dict.fromkeys(("v_sub_co_u32", "v_subb_co_u32"), functools.partial(with_carry, -1)),
+    "v_subbrev_co_u32": lambda wave, instruction, target, carry_out, x, y, carry_in: with_carry(
+        -1, wave, instruction, target, carry_out, y, x, carry_in
+    ),
     "v_pk_max_u16": packed_maximum,
     "v_fma_mix_f32": mixed_fma,
     "v_cmp_class_f32": in_class,

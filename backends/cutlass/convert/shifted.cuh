@@ -1,0 +1,80 @@
+// Rows that start at any address, moved by aligned words: narrow accesses would be several times slower.
+#pragma once
+
+#include "convert/chunks.cuh"
+
+// The aligned pieces that cover `kWords` words at any address. They reach less than a piece before those,
+// and a whole one after them.
+template <int kWords>
+struct Window {
+  static constexpr int kPieceWords = kWords < PIECE_WORDS ? kWords : PIECE_WORDS, kPieceBytes = 4 * kPieceWords;
+  struct alignas(kPieceBytes) Piece {
+    unsigned words[kPieceWords];
+  };
+  Piece pieces[kWords / kPieceWords + 1];
+  unsigned offset;
+
+  DEVICE void load(const char* source, bool wanted) {
+    offset = reinterpret_cast<unsigned long long>(source) % kPieceBytes;
+    UNROLL for (int i = 0; i <= kWords / kPieceWords; ++i) {
+      pieces[i] = {};
+      if (wanted) pieces[i] = reinterpret_cast<const Piece*>(source - offset)[i];
+    }
+  }
+
+  // Gives the first `bytes` bytes, and zeros after them.
+  DEVICE void cut(unsigned (&result)[kWords], int bytes) const {
+    unsigned words[kWords + kPieceWords];
+    UNROLL for (int i = 0; i < kWords + kPieceWords; ++i) words[i] = pieces[i / kPieceWords].words[i % kPieceWords];
+    UNROLL for (int by = kPieceWords / 2; by > 0; by /= 2)
+      UNROLL for (int i = 0; i < kWords + by; ++i) words[i] = offset & 4 * by ? words[i + by] : words[i];
+    UNROLL for (int i = 0; i < kWords; ++i) result[i] = shifted_right(words[i], words[i + 1], 8 * offset);
+    if (bytes > 0 && bytes < 4 * kWords) {
+      keep_branch();
+      UNROLL for (int i = 0; i < kWords; ++i) result[i] &= bytes >= 4 * i + 4 ? ~0u : bytes > 4 * i ? (1u << 8 * (bytes % 4)) - 1 : 0;
+    }
+  }
+};
+
+// Where a matrix lies. Strides are in elements.
+struct Source {
+  const char* data;
+  long long rows, columns, pitch, step;
+  bool dense;  // its rows follow each other with no gap, and are at least as long as any window
+
+  DEVICE const char* at(long long row, long long column) const {
+    return data + (row * pitch + column * (WHOLE_CHUNKS ? 1 : step)) * SOURCE_BYTES;
+  }
+
+  // Whether the matrix owns all that some windows in these rows reach, given whether they pass a row's start or end.
+  DEVICE bool surrounds(long long top, long long bottom, bool passes_start, bool passes_end) const {
+    return (step == 1) & (!passes_start | (dense & (top > 0))) & (!passes_end | (dense & (bottom + 1 < rows)));
+  }
+};
+
+// Chunks that are `stride` bytes apart, of `count(i)` elements each. `surrounded` must hold for all that have any.
+template <int kCount, class Count>
+DEVICE void load_chunks(SourceChunk (&chunks)[kCount], const char* source, long long stride, long long step, bool surrounded, Count count) {
+  if (!WHOLE_CHUNKS && surrounded) {
+    Window<SourceChunk::kWords> windows[kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) windows[i].load(source + i * stride, count(i) > 0);
+    UNROLL for (int i = 0; i < kCount; ++i) windows[i].cut(chunks[i].words, count(i) * SOURCE_BYTES);
+  } else {
+    UNROLL for (int i = 0; i < kCount; ++i) chunks[i] = load_chunk(source + i * stride, step, count(i));
+  }
+}
+
+// Stores the first `size` bytes, if any, of the chunks of 16 or 32 neighbours. The whole warp must call it.
+// Each lane writes the aligned word in which its chunk starts, and sixteen write a byte near either end of the run.
+template <int kLanes>
+DEVICE void store_run(char* run, Fp8Chunk chunk, int size) {
+  static_assert(kLanes >= 2 * kChunk);
+  const int lane = threadIdx.x % kLanes;
+  auto chunk_of = [&](int thread) { return Fp8Chunk{from_thread(chunk.words[0], thread), from_thread(chunk.words[1], thread)}; };
+  const int offset = reinterpret_cast<unsigned long long>(run) % kChunk, start = lane * kChunk - offset;
+  const int edge = lane < kChunk ? lane : size - 2 * kChunk + lane;
+  const unsigned long long word = bytes_in(chunk) << 8 * offset | bytes_in(chunk_of(threadIdx.x - 1)) >> 1 >> (63 - 8 * offset);
+  const char byte = bytes_in(chunk_of(threadIdx.x - lane + (edge >> 3))) >> 8 * (edge & 7);
+  if ((start >= 0) & (start + kChunk <= size)) *reinterpret_cast<unsigned long long*>(run + start) = word;
+  if ((edge >= 0) & (edge < size)) run[edge] = byte;
+}
