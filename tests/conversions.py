@@ -50,7 +50,25 @@ def quantize_request(source, blocks, dtypes=(E4M3, E4M3), padded=True, preset=No
 
 
 def assert_quantizes(offers_for, device, x, layout, blocks, **options):
-    """Run every offer for one request, and give their names."""
+    """Run every offer for one request, and give the names of their first launches."""
+    request, *rest = _quantizing(device, x, layout, blocks, **options)
+    return _compare(offers_for(request), *rest)
+
+
+def assert_quantizes_jointly(offer_for, device, *sides):
+    """Each side is a packed matrix, its blocks and its options. Gives the names of the launches."""
+    problems = [_quantizing(device, x, "packed", blocks, **options) for x, blocks, options in sides]
+    requests, inputs, results, wanted = zip(*problems, strict=True)
+    offer = offer_for(requests)
+    buffers = [[_buffer(result, device) for result in side] for side in results]
+    offer.build()(*((*given, *written) for given, written in zip(inputs, buffers, strict=True)))
+    for ours, theirs in zip(buffers, wanted, strict=True):
+        _assert_same(ours, theirs, offer.schedule)
+    return [launched.name for launched in offer.schedule.passes]
+
+
+def _quantizing(device, x, layout, blocks, **options):
+    """A request, its inputs, the layouts of its results, and the reference's results."""
     source = place(x, layout, device)
     request = quantize_request(layout_of(source), blocks, **options)
     preset = 0.013
@@ -60,7 +78,7 @@ def assert_quantizes(offers_for, device, x, layout, blocks, **options):
     wanted = [_buffer(result, CPU) for result in results]
     convert.quantize(request, place(x, layout, CPU), preset, *wanted)
     preset = preset.to(device) if isinstance(preset, torch.Tensor) else preset
-    return _compare(offers_for(request), (source, preset), results, wanted)
+    return request, (source, preset), results, wanted
 
 
 def assert_repacks(offers_for, device, shape, layout, padded_shape, dtypes=(E4M3, E4M3), pitch_multiple=16):
@@ -85,15 +103,14 @@ def _compare(offers, inputs, results, wanted):
     for offer in offers:
         buffers = [_buffer(result, inputs[0].device) for result in results]
         offer.build()(*inputs, *buffers)
-        for ours, theirs in zip(buffers, wanted, strict=True):
-            if ours.dtype != FP32:  # a scale's NaN may have any bits
-                ours, theirs = ours.view(torch.uint8), theirs.view(torch.uint8)
-            torch.testing.assert_close(
-                ours.cpu(),
-                theirs,
-                rtol=0,
-                atol=0,
-                equal_nan=True,
-                msg=lambda text, job=offer.schedule: f"{job}: {text}",
-            )
+        _assert_same(buffers, wanted, offer.schedule)
     return [offer.schedule.passes[0].name for offer in offers]
+
+
+def _assert_same(buffers, wanted, job):
+    for ours, theirs in zip(buffers, wanted, strict=True):
+        if ours.dtype != FP32:  # a scale's NaN may have any bits
+            ours, theirs = ours.view(torch.uint8), theirs.view(torch.uint8)
+        torch.testing.assert_close(
+            ours.cpu(), theirs, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{job}: {text}"
+        )

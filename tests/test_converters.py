@@ -101,6 +101,53 @@ def test_scales_with_many_partial_maxima(shape, block):
 
 
 @gpu
+@pytest.mark.parametrize("blocks", [[ROW], [(1, 128)], [(128, 128)], [COLUMN], [(1, 128), (1, 128)]], ids=str)
+def test_rows_at_every_offset(blocks):
+    for columns in (33, 1031, 1036, 1039):
+        for layout in ("packed", "odd_pitch"):
+            for processors in (None, 1):
+                assert_quantizes(sample(35, columns), layout, blocks, padded=False, processors=processors)
+
+
+@gpu
+@pytest.mark.skipif(TARGET.capability < 90, reason="needs clusters")
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_the_blocks_of_a_cluster_share_their_maxima(dtype):
+    for flag in (False, True):
+        for rows in (515, 1027, 4096):
+            x = sample(rows, 40, dtype, non_finite=flag)
+            assert "quantize_strips" in assert_quantizes(x, "packed", [COLUMN])
+            assert "quantize_segments_strips" in assert_quantizes(x, "packed", [ROW, ROW])
+    for shape in ((1, 128), (16, 4096), (61, 4224)):
+        for place in (0, shape[0] * shape[1] // 3, -1):
+            x = sample(*shape, dtype)
+            x.view(-1)[place] = 1e9
+            assert_quantizes(x, "packed", [TENSOR])
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("of_x", "of_weight", "preset", "launches"),
+    [
+        ([ROW, ROW], [ROW], None, 1),
+        ([ROW, ROW], [None, ROW], None, 1),
+        ([TENSOR, TENSOR], [TENSOR], None, 2),
+        ([TENSOR, TENSOR], [None, TENSOR], "amax", 2),
+        ([(1, 128), (1, 128)], [(128, 128)], None, 1),
+    ],
+    ids=str,
+)
+def test_two_matrices_share_their_launches(of_x, of_weight, preset, launches):
+    if TARGET.vendor == "amd":
+        pytest.skip("needs an NVIDIA GPU")
+    for tokens, processors in ((3, TARGET.processors), (700, TARGET.processors), (700, 1)):
+        device = replace(TARGET, processors=processors)
+        offer_for = functools.partial(registry.backends()["cutlass"].quantize_jointly, device=device)
+        sides = (sample(tokens, 264), of_x, {}), (sample(136, 264), of_weight, {"preset": preset})
+        assert len(conversions.assert_quantizes_jointly(offer_for, DEVICE, *sides)) <= launches
+
+
+@gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_repack(layout):
     for shape in [(1, 1), (1, 21), (21, 1), (3, 5), (136, 256), (131, 261)]:

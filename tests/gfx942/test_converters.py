@@ -39,6 +39,17 @@ def test_quantizers(gpu, device, dtype, shape, layout, blocks):
     assert not any(launched.kernel.metadata[".private_segment_fixed_size"] for launched in gpu.launches)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "blocks"),
+    [(BF16, (9, 1031), [ROW]), (FP32, (19, 141), [(128, 128)]), (BF16, (35, 133), [(1, 128), COLUMN])],
+    ids=str,
+)
+def test_rows_at_every_offset_touch_no_other_byte(gpu, device, dtype, shape, blocks):
+    for layout in ("packed", "odd_pitch"):
+        offers = offers_of(Converters.quantize, device)
+        assert_quantizes(offers, CPU, sample(*shape, dtype), layout, blocks, dtypes=FNUZ, padded=False)
+
+
 @pytest.mark.parametrize("dtype", [*FNUZ, E4M3], ids=str)
 def test_every_bf16(gpu, device, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(BF16).view(32, 2048)
@@ -50,7 +61,11 @@ def test_every_bf16(gpu, device, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "layout", "dtypes"),
-    [((131, 261), "packed", (E4M3, E4M3_FNUZ)), ((136, 131), "transposed", (E5M2, E5M2_FNUZ))],
+    [
+        ((131, 261), "packed", (E4M3, E4M3_FNUZ)),
+        ((19, 77), "odd_pitch", (E4M3, E4M3)),
+        ((131, 136), "transposed", (E5M2, E5M2_FNUZ)),
+    ],
     ids=str,
 )
 def test_repack(gpu, device, shape, layout, dtypes):

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.gfx942
 
 GEMM = request_of(Case(5, 4100, 4096, "blockwise", FNUZ, BF16, BF16))
 QUANTIZERS = [job for job in conversions(E4M3_FNUZ) if isinstance(job, QuantizeRequest)]
-# Too small to be cut: the copy reads whole words across the gaps of a corner, which the interpreter forbids.
 COPY = RepackRequest(Layout.packed(E4M3, 131, 261), Layout.packed(E4M3_FNUZ, 131, 272))
 
 

@@ -58,3 +58,12 @@ DEVICE unsigned largest_of_lanes(unsigned value, int lanes) {
     if (mask < lanes) value = larger(value, from_lane_xor(value, mask));
   return value;
 }
+
+// Likewise for a group of whole warps, in which this thread is `lane`. The whole block must call it, once.
+DEVICE unsigned largest_of_group(unsigned value, unsigned lane, unsigned lanes, unsigned (&of_warps)[32]) {
+  if (lanes <= 32) return largest_of_lanes(value, lanes);
+  value = largest_of_lanes(value, 32);
+  if (lane % 32 == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return largest_of_lanes(lane % 32 < lanes / 32 ? of_warps[(threadIdx.x - lane) / 32 + lane % 32] : 0, 32);
+}

@@ -1,6 +1,7 @@
 // The quantizers' kernel. Its blocks are divided among tasks, which do not depend on each other.
 //
 // The host defines NAME, THREADS, RESIDENT_BLOCKS and TASKS, a list of types such as `Strips<Output<...>>`.
+#include "convert/blocks.cuh"
 #include "convert/segments.cuh"
 #include "convert/strips.cuh"
 #include "convert/tiles.cuh"

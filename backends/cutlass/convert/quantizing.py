@@ -83,6 +83,8 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
     # Each result by a task of its own, which reads the source once.
     shared = shared or len(results) > 1
     own = [tasks.strips(source, x, device) or tasks.segments(source, x, device, shared) for x in results]
+    if not shared and (task := tasks.blocks(source, results[0], device)):
+        own = [task]
     if all(own):
         yield Way(source, results, [[task for task in own if task]])
     steps, partials = tasks.tiles(source, results, device)

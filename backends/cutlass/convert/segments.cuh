@@ -35,14 +35,6 @@ struct Segments {
     return largest;
   }
 
-  DEVICE static unsigned largest_of_group(unsigned value, unsigned lane, unsigned lanes, Shared& shared) {
-    if (lanes <= 32) return largest_of_lanes(value, lanes);
-    value = largest_of_lanes(value, 32);
-    if (lane % 32 == 0) shared.of_warps[threadIdx.x / 32] = value;
-    __syncthreads();
-    return largest_of_lanes(lane % 32 < lanes / 32 ? shared.of_warps[(threadIdx.x - lane) / 32 + lane % 32] : 0, 32);
-  }
-
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
     if constexpr (kReach == kPeers) shared.peers.open(p.peers, 1);
     const Source source = source_of(p);
@@ -77,7 +69,7 @@ struct Segments {
     } else {
       unsigned largest = kReach == kScan ? scan_source(p) : 0;
       UNROLL for (const SourceChunk& chunk : chunks) largest = larger_each(largest, chunk);
-      largest = largest_of_group(largest_in(largest), lane, lanes, shared);
+      largest = largest_of_group(largest_in(largest), lane, lanes, shared.of_warps);
       given = to_float(kReach == kPeers ? shared.peers.largest(largest, p.peers, 1, 0) : largest);
     }
     const float inverse = scale.settle(given);

@@ -122,6 +122,18 @@ def peer_segments(source: Layout, result: Result) -> Task | None:
     return Task("Segments", arguments, peers, _traffic(source, 1), PEERS_US, fields, 0, lanes, peers, True)
 
 
+def blocks(source: Layout, result: Result, device: Device) -> Task | None:
+    """For a dynamic scale for each block of several rows and columns."""
+    (height, width), (down, across) = result.block, result.request.scale.shape
+    lanes, rows = width // CHUNK, min(height, source.shape[0])
+    if min(height, width) <= 1 or result.transposed or result.request.preset or (lanes < 2 * CHUNK and not result.aligned):
+        return None
+    chunks = _power_of_two(ceil_div(rows * lanes, K.get("block_threads", 512)))
+    threads = round_up(ceil_div(rows, chunks) * lanes, WAVE)
+    brief = down * across <= device.processors
+    return Task("Blocks", (result.code(), chunks), down * across, _traffic(source, 1), 0, divisor_fields(across), 0, threads, brief=brief)
+
+
 def strips(source: Layout, result: Result, device: Device) -> Task | None:
     """For a dynamic scale for each column."""
     if K.get("nostrips") or result.block != COLUMN or result.request.preset or not result.aligned:
@@ -163,6 +175,8 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
         "finders_across": finders_across,
         "second_partials": partials[0],
     }
+    if K.get("coop"):
+        return [cast._replace(fields=fields)], sum(partials)
     find = Task("Maxima", arguments, finders, source.nbytes, 0, fields, resident)
     return [find, cast._replace(fields=fields)], sum(partials)
 

@@ -104,7 +104,7 @@ def _access(packed_addresses, size, is_read):
     """The bytes of each active lane, and the cycles lost to lanes that want different words of one bank."""
     addresses = np.frombuffer(packed_addresses, np.int64)
     active = addresses[addresses != NOBODY]
-    if (active % size).any():
+    if (active % (16 if size == 12 else size)).any():
         raise Fault("misaligned LDS access")
     lanes = np.arange(len(addresses))
     if is_read and size == 16:  # lanes 0-3 are served with 20-23, lanes 4-7 with 16-19, and so on

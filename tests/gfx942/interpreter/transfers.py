@@ -10,7 +10,7 @@ from tests.gfx942.interpreter.wave import LANES
 DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 LOADS = DWORDS | {"ubyte": 1, "ushort": 2}
 STORES = DWORDS | {"byte": 1, "byte_d16_hi": 1, "short": 2, "short_d16_hi": 2}
-LDS_SIZES = {"b32": 4, "b64": 8, "b128": 16}
+LDS_SIZES = {"b32": 4, "b64": 8, "b96": 12, "b128": 16}
 RAW_DWORDS = 0x20000  # the last word of a buffer's descriptor
 
 
