@@ -22,19 +22,17 @@ struct Blocks {
     const int rows = count_inside(row, p.rows, kChunks), size = count_inside(start, p.columns, Output::kWidth);
     auto count = [&](int i) { return i < rows ? size - before : 0; };
     const bool surrounded = source.surrounds(row, row + kChunks - 1, column == 0, column + 2 * kChunk > p.columns);
+    const char* first = source.at(row, column);
     char* target = result.data + row * result.pitch + column;
     const Scale<Output> scale(p, row, column);
 
-    wait_for_inputs(p);
+    wait_for_inputs(p, first, target, scale.target);
     SourceChunk chunks[kChunks];
-    load_chunks(chunks, source.at(row, column), source.pitch * SOURCE_BYTES, source.step, surrounded, count);
+    load_chunks(chunks, first, source.pitch * SOURCE_BYTES, source.step, surrounded, count);
     unsigned largest = 0;
     UNROLL for (const SourceChunk& chunk : chunks) largest = larger_each(largest, chunk);
     const float inverse = scale.settle(to_float(largest_of_group(largest_in(largest), threadIdx.x, blockDim.x, shared.of_warps)));
-    UNROLL for (int i = 0; i < kChunks; ++i, target += result.pitch) {
-      const Fp8Chunk bytes = Output::Format::cast(chunks[i], [&](int) { return inverse; });
-      if constexpr (Output::kAligned) store_aligned(target, bytes, count(i));
-      else store_run<kLanes>(target - before, bytes, i < rows ? size : 0);
-    }
+    UNROLL for (int i = 0; i < kChunks; ++i)
+      store_aligned(target + i * result.pitch, Output::Format::cast(chunks[i], [&](int) { return inverse; }), count(i));
   }
 };

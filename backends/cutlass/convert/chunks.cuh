@@ -26,10 +26,6 @@ DEVICE int count_inside(long long first, long long size, int most) {
 DEVICE SourceChunk load_chunk(const char* source, long long step, int count) {
   SourceChunk chunk{};
   if constexpr (WHOLE_CHUNKS) {
-#if LDCS
-    if (count > 0) asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(chunk.words[0]), "=r"(chunk.words[1]), "=r"(chunk.words[2]), "=r"(chunk.words[3]) : "l"(source));
-    return chunk;
-#endif
     if (count > 0) chunk = *reinterpret_cast<const SourceChunk*>(source);
   } else {
     UNROLL for (int i = 0; i < kChunk; ++i, source += step * SOURCE_BYTES) {

@@ -44,9 +44,6 @@ DEVICE void store_patch(const Fp8Patch& patch, char* target, long long pitch, Pl
   target += place.row * pitch + place.column;
   if (place.columns == kChunk) {
     UNROLL for (int i = 0; i < kChunk; ++i)
-#if STCS
-      if (i < place.rows) asm volatile("st.global.cs.v2.u32 [%2], {%0,%1};" :: "r"(patch[i].words[0]), "r"(patch[i].words[1]), "l"(target + i * pitch)); else
-#endif
       if (i < place.rows) *reinterpret_cast<Fp8Chunk*>(target + i * pitch) = patch[i];
   } else {
     NO_UNROLL for (int column = 0; column < place.columns; ++column)

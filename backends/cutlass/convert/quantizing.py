@@ -75,9 +75,11 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
         raise UnsupportedError("its scales span a whole axis only for one row, one column or the tensor")
     if len(results) == 1 and not transposed and request.block == TENSOR:
         size = math.prod(source.shape)
-        if not (shared or request.preset) and _is_dense(source) and source.nbytes <= tasks.SCANNED_BYTES:
-            yield from _small_tensor(source, request, device)
         small = source.nbytes <= tasks.SCANNED_BYTES
+        scans = small and _is_dense(source) and not (shared or request.preset)
+        if scans:
+            flat, (result,) = _flattened(source, request, size)
+            yield Way(flat, [result], [[tasks.scanning_segments(flat, result, device)]])
         source, results = _flattened(source, request, math.gcd(size, 32 * TILE) if small else TILE)
 
     # Each result by a task of its own, which reads the source once.
@@ -91,24 +93,11 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
     yield Way(source, results, [[task] for task in steps], partials)
 
 
-def _small_tensor(source: Layout, request: QuantizeRequest, device: Device) -> Iterator[Way]:
-    size, peers = math.prod(source.shape), tasks.most_peers(device)
-    flat, results = _flattened(source, request, math.gcd(size, 32 * TILE))
-    yield Way(flat, results, [[tasks.scanning_segments(flat, results[0], device)]])
-    if peers > 1 and _flattens(source, request):
-        flat, results = _flattened(source, request, size // peers)
-        if task := tasks.peer_segments(flat, results[0]):
-            yield Way(flat, results, [[task]])
-
-
-def _flattens(source: Layout, request: QuantizeRequest) -> bool:
-    return math.prod(source.shape) % TILE == 0 and _is_dense(source) and _is_dense(request.data)
-
-
 def _flattened(source: Layout, request: QuantizeRequest, width: int) -> tuple[Layout, list[Result]]:
     """Under one scale the shape of dense data does not matter, so it takes one that suits the task."""
-    if _flattens(source, request):
-        shape = math.prod(source.shape) // width, width
+    size = math.prod(source.shape)
+    if size % TILE == 0 and _is_dense(source) and _is_dense(request.data):
+        shape = size // width, width
         source, data = (replace(x, shape=shape, strides=(width, 1)) for x in (source, request.data))
         request = replace(request, source=source, data=data)
     return source, [Result(request, False, 0)]
@@ -123,35 +112,33 @@ def _job(ways: Sequence[Way], device: Device) -> Job:
     count = max(len(way.launches) for way in ways)
     source_is_ready = False
     for step in range(count):
-        def at(way):
-            return step - (count - len(way.launches)) * K.get("late", 0)
         work = [
-            (index, task) for index, way in enumerate(ways) if 0 <= at(way) < len(way.launches) for task in way.launches[at(way)]
+            (index, task)
+            for index, way in enumerate(ways)
+            if step < len(way.launches)
+            for task in way.launches[step]
         ]
         if K.get("reverse"):
-            work.reverse()
+            work.sort(key=lambda item: item[1].kind != "Strips")
         chosen = [task for _, task in work]
         cluster = max(task.peers for task in chosen)
         sizes = [round_up(task.blocks, cluster) for task in chosen]
         resident = min((task.resident for task in chosen if task.resident), default=0)
         # Behind many large blocks, the next kernel's would crowd onto the processors that are free first.
-        early = not resident or sum(sizes) <= K.get("early", 128)
-        next_starts = NextStarts.AT_ONCE if early else NextStarts.AT_THE_END
-        if step + 1 < count and K.get("ready") == 2:
-            next_starts = NextStarts.AFTER_THE_WAIT
+        early = not resident or sum(sizes) <= 128
+        next_starts = 1 if early else K.get("last", 1) if step + 1 == count else K.get("first", 1)
         launch: Fields = {"next_starts": next_starts, "source_is_ready": source_is_ready}
-        source_is_ready = bool(K.get("ready")) and next_starts != NextStarts.AT_ONCE
+        source_is_ready = next_starts != NextStarts.AT_ONCE
         parts = tuple(
             (index, _fields(ways[index]) | task.fields | launch | {"peers": task.peers, "blocks": size})
             for (index, task), size in zip(work, sizes, strict=True)
         )
         name = "quantize_" + "_".join(task.kind.lower() for task in chosen)
-        brief = all(task.brief for task in chosen) or bool(K.get("brief") and early)
+        brief = all(task.brief for task in chosen) or bool(K.get("brief"))
         program = program_for(
             "quantize",
             ways[0].source,
             NAME=name,
-            **({} if "maxima" in name else K.get("defines", {})),
             TASKS=",".join(f"{task.kind}<{','.join(map(str, task.arguments))}>" for task in chosen),
             THREADS=TILE_THREADS if resident else tasks.MOST_LANES,
             RESIDENT_BLOCKS=resident or 1,

@@ -21,7 +21,7 @@ from fp8dispatch_backends.cutlass.convert.job import (
 )
 
 PIECE = 2 * CHUNK  # as in repack.cuh
-MOST_PIECES = 4
+MOST_PIECES = 2
 BY_ROWS = True
 
 

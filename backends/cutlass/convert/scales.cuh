@@ -33,8 +33,12 @@ struct Params {
 // When the next kernel may start, in the order of `NextStarts` in job.py.
 enum NextStarts { kAtTheEnd, kAtOnce, kAfterTheWait };
 
-DEVICE void wait_for_inputs(const Params& p) {
-  wait_for_previous_kernel();
+// The condition always holds. It makes the compiler fetch the parameters and form the `addresses` before the wait,
+// where that costs nothing.
+template <class... Pointers>
+DEVICE void wait_for_inputs(const Params& p, Pointers... addresses) {
+  const unsigned options = p.has_preset | p.power_of_two | __float_as_uint(p.amax_limit);
+  if ((reinterpret_cast<unsigned long long>(addresses) | ... | options) != 0) wait_for_previous_kernel();
   if (p.next_starts == kAfterTheWait) let_next_kernel_start();
 }
 

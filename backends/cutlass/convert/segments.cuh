@@ -5,28 +5,24 @@
 #include "convert/cluster.cuh"
 #include "convert/scales.cuh"
 
-// Where a segment's maximum comes from. For a small tensor, either of the last two is quicker than a second launch.
-enum Reach {
-  kOwnGroup,
-  kPeers,  // all the blocks, which are one cluster
-  kScan,   // each block reads the whole, contiguous source
-};
-
-template <class Output, int kChunks, Reach kReach>
+// With `kScans`, each cluster finds the maximum of the whole, contiguous source for itself, which for a small one is
+// quicker than a second launch.
+// If the target is not aligned, a block's segments lie in one row, and their bytes pass through a line of `kLine` bytes.
+template <class Output, int kChunks, bool kScans, int kLine>
 struct Segments {
   static constexpr int kFixedLanes = Output::kWidth / (kChunks * kChunk);  // or 0
-  static constexpr int kRunLanes = kFixedLanes ? kFixedLanes : 32;         // for a target that is not aligned
 
   struct Shared {
+    Fp8Chunk line[kLine / kChunk + 1];
     unsigned of_warps[32];
     Peers<1> peers;
   };
 
-  DEVICE static unsigned scan_source(const Params& p) {
+  DEVICE static unsigned scan_share(const Params& p, unsigned block) {
     constexpr int kInFlight = 16 / SOURCE_BYTES;
-    const int size = p.rows * p.columns, stride = blockDim.x * kChunk;
+    const int size = p.rows * p.columns, stride = p.peers * blockDim.x * kChunk;
     unsigned largest = 0;
-    for (int first = threadIdx.x * kChunk; first < size; first += kInFlight * stride) {
+    for (int first = ((block & (p.peers - 1)) * blockDim.x + threadIdx.x) * kChunk; first < size; first += kInFlight * stride) {
       SourceChunk chunks[kInFlight];
       UNROLL for (int i = 0, at = first; i < kInFlight; ++i, at += stride)
         chunks[i] = load_chunk(p.source + at * SOURCE_BYTES, 1, size - at);
@@ -36,7 +32,7 @@ struct Segments {
   }
 
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
-    if constexpr (kReach == kPeers) shared.peers.open(p.peers, 1);
+    if constexpr (kScans) shared.peers.open(p.peers, 1);
     const Source source = source_of(p);
     const unsigned lanes = kFixedLanes ? kFixedLanes : p.lanes, shift = 31 - __clz(lanes);
     const bool alone = !kFixedLanes && lanes == blockDim.x;
@@ -46,7 +42,7 @@ struct Segments {
     const int stride = lanes * kChunk;
     const long long column = (unsigned long long)(segment - row * p.across) * unsigned(kChunks * stride) + lane * kChunk;
     // The elements from this thread's first to the end of the row, or as many as can matter.
-    const int left = row < p.rows ? int(min(p.columns - column, 1ll << 30)) : -stride;
+    const int left = row < p.rows ? int(min(p.columns - column, 1ll << 30)) : 0;
     auto count = [&](int i) { return left - i * stride; };
     bool near_the_end = false;
     UNROLL for (int i = 0; i < kChunks; ++i) near_the_end |= unsigned(count(i) - 1) < 2 * kChunk - 1;
@@ -56,10 +52,7 @@ struct Segments {
     char* target = result.data + row * result.pitch + column;
     const Scale<Output> scale(p, row, column);
 
-#if PIN
-    if ((size_t(first) | size_t(target) | size_t(scale.target) | scale.owned | unsigned(left) | p.has_preset | p.power_of_two | __float_as_uint(p.amax_limit)) != 0)
-#endif
-    wait_for_inputs(p);
+    wait_for_inputs(p, first, target, scale.target);
     SourceChunk chunks[kChunks];
     load_chunks(chunks, first, source.at(0, stride) - source.data, source.step, surrounded, count);
 
@@ -67,20 +60,20 @@ struct Segments {
     if (p.has_preset) {
       given = scale.preset();
     } else {
-      unsigned largest = kReach == kScan ? scan_source(p) : 0;
+      unsigned largest = kScans ? scan_share(p, block) : 0;
       UNROLL for (const SourceChunk& chunk : chunks) largest = larger_each(largest, chunk);
       largest = largest_of_group(largest_in(largest), lane, lanes, shared.of_warps);
-      given = to_float(kReach == kPeers ? shared.peers.largest(largest, p.peers, 1, 0) : largest);
+      given = to_float(kScans ? shared.peers.largest(largest, p.peers, 1, 0) : largest);
     }
     const float inverse = scale.settle(given);
     auto cast = [&](int i) { return Output::Format::cast(chunks[i], [&](int) { return inverse; }); };
-    UNROLL for (int i = 0; i < kChunks; ++i) {
-      if constexpr (Output::kAligned) {
-        store_aligned(target + i * stride, cast(i), count(i));
-      } else {
-        const int before = lane % kRunLanes * kChunk, size = min(count(i) + before, kRunLanes * kChunk);
-        if (kRunLanes < 32 || size > 0) store_run<kRunLanes>(target + i * stride - before, cast(i), size);
-      }
+    if constexpr (Output::kAligned) {
+      UNROLL for (int i = 0; i < kChunks; ++i) store_aligned(target + i * stride, cast(i), count(i));
+    } else {
+      const int place = (threadIdx.x - lane) * kChunks + lane;  // in chunks
+      UNROLL for (int i = 0; i < kChunks; ++i) shared.line[place + i * lanes] = cast(i);
+      __syncthreads();
+      if (row < p.rows) store_line<kChunks>(target - place * kChunk, shared.line, min(left + place * kChunk, int(blockDim.x) * kChunks * kChunk));
     }
   }
 };

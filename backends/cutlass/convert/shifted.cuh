@@ -27,7 +27,10 @@ struct Window {
     unsigned words[kWords + kPieceWords];
     UNROLL for (int i = 0; i < kWords + kPieceWords; ++i) words[i] = pieces[i / kPieceWords].words[i % kPieceWords];
     UNROLL for (int by = kPieceWords / 2; by > 0; by /= 2)
-      UNROLL for (int i = 0; i < kWords + by; ++i) words[i] = offset & 4 * by ? words[i + by] : words[i];
+      UNROLL for (int i = 0; i < kWords + by; ++i) {
+        const unsigned near = words[i], far = words[i + by];  // a choice of the index would put `words` in memory
+        words[i] = offset & 4 * by ? far : near;
+      }
     UNROLL for (int i = 0; i < kWords; ++i) result[i] = shifted_right(words[i], words[i + 1], 8 * offset);
     if (bytes > 0 && bytes < 4 * kWords) {
       keep_branch();
@@ -64,6 +67,9 @@ DEVICE void load_chunks(SourceChunk (&chunks)[kCount], const char* source, long 
   }
 }
 
+// The first and the last eight of `size` bytes, which aligned words may not cover, for sixteen lanes.
+DEVICE int edge_byte(int lane, int size) { return lane < kChunk ? lane : size - 2 * kChunk + lane; }
+
 // Stores the first `size` bytes, if any, of the chunks of 16 or 32 neighbours. The whole warp must call it.
 // Each lane writes the aligned word in which its chunk starts, and sixteen write a byte near either end of the run.
 template <int kLanes>
@@ -72,9 +78,23 @@ DEVICE void store_run(char* run, Fp8Chunk chunk, int size) {
   const int lane = threadIdx.x % kLanes;
   auto chunk_of = [&](int thread) { return Fp8Chunk{from_thread(chunk.words[0], thread), from_thread(chunk.words[1], thread)}; };
   const int offset = reinterpret_cast<unsigned long long>(run) % kChunk, start = lane * kChunk - offset;
-  const int edge = lane < kChunk ? lane : size - 2 * kChunk + lane;
+  const int edge = edge_byte(lane, size);
   const unsigned long long word = bytes_in(chunk) << 8 * offset | bytes_in(chunk_of(threadIdx.x - 1)) >> 1 >> (63 - 8 * offset);
   const char byte = bytes_in(chunk_of(threadIdx.x - lane + (edge >> 3))) >> 8 * (edge & 7);
   if ((start >= 0) & (start + kChunk <= size)) *reinterpret_cast<unsigned long long*>(run + start) = word;
   if ((edge >= 0) & (edge < size)) run[edge] = byte;
+}
+
+// The block stores `size` bytes from shared memory, at most `kChunks` chunks for each thread. One more chunk is read.
+template <int kChunks>
+DEVICE void store_line(char* target, const Fp8Chunk* line, int size) {
+  const int head = -reinterpret_cast<unsigned long long>(target) % kChunk;
+  const unsigned* words = line->words + head / 4;
+  UNROLL for (int i = 0, at = threadIdx.x; i < kChunks; ++i, at += blockDim.x) {
+    const unsigned* own = words + 2 * at;
+    if (head + (at + 1) * kChunk <= size)
+      reinterpret_cast<Fp8Chunk*>(target + head)[at] = {shifted_right(own[0], own[1], 8 * head), shifted_right(own[1], own[2], 8 * head)};
+  }
+  const int edge = edge_byte(threadIdx.x, size);
+  if ((edge >= 0) & (edge < size)) target[edge] = reinterpret_cast<const char*>(line)[edge];
 }

@@ -29,7 +29,7 @@ struct Strips {
     const bool settles = threadIdx.x < lanes * kChunk;  // the scale of one column
     const Scale<Output> scale(p, top, left + threadIdx.x);
 
-    wait_for_inputs(p);
+    wait_for_inputs(p, source_of(p).at(place.row, place.column), scale.target);
     SourcePatch patch;
     load_patch(patch, source_of(p), place);
     SourceChunk maxima = column_maxima(patch);

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fp8dispatch.conversion import QuantizeRequest
+from fp8dispatch.conversion import SECTOR, QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8
 from fp8dispatch.grid import WHOLE, Block
@@ -21,7 +21,9 @@ from fp8dispatch_backends.cutlass.convert.job import (
 
 TENSOR, ROW, COLUMN = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1)
 WARP, WAVE, MOST_LANES, SEGMENT_THREADS = 32, 64, 1024, 128
-SCANNED_BYTES = 1 << 20  # the most that every block may read for itself
+LANES = MOST_LANES // 2  # which leaves registers for a GEMM
+SCANNED_ALONE, SCANNED_BYTES = 32 << 10, 1 << 20  # the most that each block, or cluster, reads for itself
+MOST_SCANNERS = 32
 MOST_SLOTS, FEWEST_FINDERS = 32, 128  # every tile reads all the slots of its rows or columns
 MOST_PEERS = 8  # the largest portable cluster
 BARRIERS_US, PEERS_US = 0.3, 0.3
@@ -70,86 +72,85 @@ class Task(NamedTuple):
 def segments(source: Layout, result: Result, device: Device, shared: bool) -> Task | None:
     """For a preset, or scales along rows. A `shared` launch has other tasks too, and blocks of their size."""
     (rows, columns), (height, width), preset = source.shape, result.block, result.request.preset
-    if result.transposed or width == 1 or not (preset or height == 1):
+    if result.transposed or width == 1 or not (preset or height == 1) or (shared and not result.aligned):
         return None
     # With work for every processor, each thread keeps more loads in flight. With less, one is quickest.
     busy = rows * columns >= device.processors * MOST_LANES * CHUNK
-    most_chunks, most_lanes = _most_chunks(source), TILE_THREADS if shared else MOST_LANES
-    wanted = 1 if not busy else K.get("shared_chunks", 4) if shared else K.get("chunks", 2 if in_whole_chunks(source) and result.aligned else 4)
-    wanted = min(wanted, most_chunks)
+    wanted = 1 if not busy else 4 if shared or not (width or in_whole_chunks(source)) else 2
+    wanted = K.get("chunks", wanted)
+    most_chunks = (16 if in_whole_chunks(source) and result.aligned else 8) // source.dtype.itemsize
+    chunks, most_lanes = min(wanted, most_chunks), TILE_THREADS if shared else MOST_LANES
     if width:
-        chunks = min(wanted, 4)
         lanes = width // (CHUNK * chunks)
-        if lanes < 2 * CHUNK and not result.aligned:
-            return None
     else:
         in_row = ceil_div(min(columns, 4096) if preset else columns, CHUNK)
-        chunks = min(wanted, _power_of_two(ceil_div(in_row, WARP)))
-        chunks = max(chunks, min(_power_of_two(ceil_div(in_row, min(most_lanes, 512))), most_chunks))
-        lanes = max(ceil_div(in_row, chunks), 1 if result.aligned else WARP)
-        whole_warps = lanes > WARP and not shared
-        lanes = round_up(lanes, WAVE if device.vendor == "amd" else WARP) if whole_warps else _power_of_two(lanes)
+        chunks = min(chunks, _power_of_two(ceil_div(in_row, WARP)))
+        chunks = max(chunks, min(_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
+        lanes = ceil_div(in_row, chunks)
+        alone = not shared and (lanes > WARP or not result.aligned)
+        lanes = _whole_warps(lanes, device) if alone else _power_of_two(lanes)
     across = ceil_div(columns, lanes * chunks * CHUNK)
+    threads = TILE_THREADS if shared else lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
+    if not result.aligned:  # so no block may span two rows
+        in_row = ceil_div(across * lanes, LANES)
+        threads = _whole_warps(ceil_div(across * lanes, in_row), device) if width else lanes
+        across = round_up(across, threads // lanes)
     if lanes > most_lanes or rows * across * lanes > MOST_BLOCKS:
         return None
-    threads = TILE_THREADS if shared else lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
-    blocks = ceil_div(rows * across * lanes, threads)
-    fields = divisor_fields(across) | {"lanes": lanes}
-    arguments = result.code(), chunks, "kOwnGroup"
-    return Task("Segments", arguments, blocks, _traffic(source, 1), 0, fields, 0, threads, brief=not busy)
+    return _segments(source, result, chunks, lanes, across, threads)._replace(brief=not busy)
 
 
 def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
     """For one scale over a small, dense source."""
     rows, columns = source.shape
-    lanes = MOST_LANES // 2  # which leaves registers for a GEMM
-    across = ceil_div(columns, lanes * CHUNK)
-    scan_us = ceil_div(rows * across, device.processors) * source.nbytes / BYTES_PER_US_OF_PROCESSOR
+    lanes = min(K.get("scan_lanes", LANES), _whole_warps(ceil_div(columns, CHUNK), device))
+    wanted = _power_of_two(ceil_div(rows * columns, K.get("scanners", MOST_SCANNERS) * lanes * CHUNK))
+    chunks = min(wanted, _power_of_two(ceil_div(columns, lanes * CHUNK)), 8 // source.dtype.itemsize)
+    task = _segments(source, result, chunks, lanes, ceil_div(columns, lanes * chunks * CHUNK), lanes, True)
+    peers = most_peers(device) if source.nbytes > SCANNED_ALONE else 1
+    scan_us = ceil_div(task.blocks, device.processors) * source.nbytes / peers / BYTES_PER_US_OF_PROCESSOR
+    return task._replace(extra_us=scan_us + PEERS_US * (peers > 1), peers=peers, brief=K.get("scan_brief", True))
+
+
+def _segments(
+    source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scans: bool = False
+) -> Task:
+    line = 0 if result.aligned else max(_power_of_two(threads), TILE_THREADS) * chunks * CHUNK
+    count = ceil_div(source.shape[0] * across * lanes, threads)
     fields = divisor_fields(across) | {"lanes": lanes}
-    arguments = result.code(), 1, "kScan"
-    return Task("Segments", arguments, rows * across, _traffic(source, 1), scan_us, fields, 0, lanes, brief=True)
-
-
-def peer_segments(source: Layout, result: Result) -> Task | None:
-    """For one scale over a source that has a row for each peer."""
-    peers, in_row = source.shape[0], ceil_div(source.shape[1], CHUNK)
-    chunks = min(_power_of_two(ceil_div(in_row, K.get("peer_lanes", 512))), _most_chunks(source))
-    lanes = round_up(ceil_div(in_row, chunks), WARP)
-    if lanes > MOST_LANES:
-        return None
-    fields: Fields = {"lanes": lanes}
-    arguments = result.code(), chunks, "kPeers"
-    return Task("Segments", arguments, peers, _traffic(source, 1), PEERS_US, fields, 0, lanes, peers, True)
+    arguments = result.code(), chunks, int(scans), line
+    return Task("Segments", arguments, count, _traffic(source, 1), 0, fields, 0, threads)
 
 
 def blocks(source: Layout, result: Result, device: Device) -> Task | None:
     """For a dynamic scale for each block of several rows and columns."""
     (height, width), (down, across) = result.block, result.request.scale.shape
-    lanes, rows = width // CHUNK, min(height, source.shape[0])
-    if min(height, width) <= 1 or result.transposed or result.request.preset or (lanes < 2 * CHUNK and not result.aligned):
+    if min(height, width) <= 1 or result.transposed or result.request.preset or not result.aligned:
         return None
-    chunks = _power_of_two(ceil_div(rows * lanes, K.get("block_threads", 512)))
-    threads = round_up(ceil_div(rows, chunks) * lanes, WAVE)
-    brief = down * across <= device.processors
-    return Task("Blocks", (result.code(), chunks), down * across, _traffic(source, 1), 0, divisor_fields(across), 0, threads, brief=brief)
+    lanes, rows = width // CHUNK, min(height, source.shape[0])
+    chunks = _power_of_two(ceil_div(rows * lanes, TILE_THREADS))
+    chunks = min(chunks, (16 if in_whole_chunks(source) else 8) // source.dtype.itemsize)
+    threads, count = round_up(ceil_div(rows, chunks) * lanes, WAVE), down * across
+    arguments, fields, brief = (result.code(), chunks), divisor_fields(across), count <= device.processors
+    return Task("Blocks", arguments, count, _traffic(source, 1), 0, fields, 0, threads, brief=brief)
 
 
 def strips(source: Layout, result: Result, device: Device) -> Task | None:
     """For a dynamic scale for each column."""
     if K.get("nostrips") or result.block != COLUMN or result.request.preset or not result.aligned:
         return None
-    down, across = (_power_of_two(ceil_div(size, CHUNK)) for size in source.shape)
+    rows, columns = source.shape
+    down = _power_of_two(ceil_div(rows, CHUNK))
     # Wide strips are read best, and those that one block holds need no peers.
-    lanes = min(max(TILE_THREADS // down, K.get("lanes", 4)), WARP)
-    lanes = min(lanes, most_peers(device) * TILE_THREADS // down)
-    if lanes * CHUNK * source.dtype.itemsize < 32:
+    lanes = min(max(TILE_THREADS // down, K.get("lanes", 4)), WARP, most_peers(device) * TILE_THREADS // down)
+    if lanes * CHUNK * source.dtype.itemsize < SECTOR:
         return None
     peers = ceil_div(down * lanes, TILE_THREADS)
-    blocks = ceil_div(source.shape[1], lanes * CHUNK) * peers
-    extra_us = BARRIERS_US + PEERS_US * (peers > 1)
-    return Task(
-        "Strips", (result.code(),), blocks, _traffic(source, 1), extra_us, {"lanes": lanes}, _resident(source), peers=peers
-    )
+    count = ceil_div(columns, lanes * CHUNK) * peers
+    # Narrow strips cost more, and so do threads that have no rows.
+    traffic = _traffic(source, 1) * (1 + 0.5 / lanes) * math.sqrt(down / ceil_div(rows, CHUNK))
+    extra_us, resident = BARRIERS_US + PEERS_US * (peers > 1), _resident(source, in_whole_chunks(source))
+    return Task("Strips", (result.code(),), count, traffic, extra_us, {"lanes": lanes}, resident, peers=peers)
 
 
 def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[Task], int]:
@@ -157,11 +158,14 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
     down, across = (ceil_div(size, TILE) for size in source.shape)
     arguments = tuple(result.code() for result in (results[0], results[-1]))
     fields = divisor_fields(across) | {"down": down}
-    traffic, resident = _traffic(source, len(results)), _resident(source)
+    casts = len({(result.block, result.request.data.dtype) for result in results})
+    traffic = _traffic(source, len(results)) * (1.1 if casts > 1 else 1)
+    resident = _resident(source, lean=casts == 1 and 1 not in results[0].block)
     cast = Task("Tiles", arguments, down * across, traffic, BARRIERS_US, fields, resident)
     blocks = [result.block for result in results]
     if results[0].request.preset or not any(WHOLE in block for block in blocks):
         return [cast], 0
+    resident = _resident(source, in_whole_chunks(source))
     finders_down, finders_across = _finders(down, across, blocks, K.get("finders", resident) * device.processors)
     finders = finders_down * finders_across
     words = {
@@ -175,8 +179,6 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
         "finders_across": finders_across,
         "second_partials": partials[0],
     }
-    if K.get("coop"):
-        return [cast._replace(fields=fields)], sum(partials)
     find = Task("Maxima", arguments, finders, source.nbytes, 0, fields, resident)
     return [find, cast._replace(fields=fields)], sum(partials)
 
@@ -197,14 +199,15 @@ def _finders(down: int, across: int, blocks: list[Block], resident: int) -> tupl
     return evenly(down, min(most_down, resident // finders_across)), finders_across
 
 
-def _most_chunks(source: Layout) -> int:
-    return (16 if in_whole_chunks(source) else 8) // source.dtype.itemsize
+def _whole_warps(threads: int, device: Device) -> int:
+    return round_up(threads, WAVE if device.vendor == "amd" else WARP)
 
 
-def _resident(source: Layout) -> int:
+def _resident(source: Layout, lean: bool) -> int:
     if "resident" in K:
         return K["resident"]
-    return 1 + in_whole_chunks(source) + (source.dtype.itemsize == 2)
+    whole = in_whole_chunks(source)
+    return 1 + whole if source.dtype.itemsize == 4 else 2 + whole + lean
 
 
 def _traffic(source: Layout, results: int) -> int:

@@ -89,29 +89,6 @@ struct Tiles {
     SourcePatch patch;
     Task::load_tile(patch, p, tile);
     if (p.source_is_ready) wait_for_inputs(p);
-#if COOP
-    {
-      if (!p.has_preset) {
-        if constexpr (Task::kFirstSpans) first.publish(patch);
-        if constexpr (Task::kSecondSpans) second.publish(patch);
-        __syncthreads();
-        auto record = [&](const auto& scales, unsigned* partials, int thread) {
-          scales.record(p, partials, tile, scales.kByPatch ? block : scales.kByColumn ? down : index - down * p.across, true, thread);
-        };
-        if constexpr (Task::kFirstSpans) record(first, p.partials, threadIdx.x);
-        if constexpr (Task::kSecondSpans) record(second, p.partials + p.second_partials, Task::second_thread());
-        __syncthreads();
-      }
-      if (threadIdx.x == 0) {
-        unsigned hi, lo, old, now;
-        asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(hi), "=r"(lo));
-        unsigned* bar = (unsigned*)((unsigned long long)hi << 32 | lo) + 1;
-        asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(old) : "l"(bar), "r"(blockIdx.x ? 1u : 0x80000000u - (gridDim.x - 1)) : "memory");
-        if (!p.has_preset) for (int i = 0; i < 100000; ++i) { asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(bar) : "memory"); if ((now ^ old) >> 31) break; }
-      }
-      __syncthreads();
-    }
-#endif
     if (!p.has_preset) {
       if constexpr (Task::kFirstSpans) first.publish_partials(p, p.partials, tile);
       if constexpr (Task::kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile);
