@@ -6,10 +6,12 @@ import subprocess
 import pytest
 
 from fp8dispatch import registry
+from fp8dispatch.both_layouts import joint_offer
 from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import described
 from fp8dispatch.layout import Layout
 from fp8dispatch_backends.cutlass import compiler
+from fp8dispatch_backends.cutlass.convert.job import divisor_fields
 from tests.conversions import COLUMN, ROW, TENSOR, quantize_request
 from tests.support import BF16, E4M3, FP16, FP32
 from tests.test_cutlass_compile import NVDISASM
@@ -21,57 +23,105 @@ def chosen(request, target="sm90"):
     return verdict.route.offer.schedule
 
 
-def disassembled(job, folder, arch="sm_90"):
-    binary, report = compiler.compile_program(job.program, arch)
+def disassembled(launched, folder, arch="sm_90"):
+    binary, report = compiler.compile_program(launched.program, arch)
     assert set(re.findall(r"(\d+) bytes stack frame", report)) == {"0"}
     (folder / "kernel.cubin").write_bytes(binary)
     return subprocess.check_output([NVDISASM, "-c", folder / "kernel.cubin"], text=True)
 
 
+def request_for(shape, blocks, dtype=BF16, **options):
+    return quantize_request(Layout.packed(dtype, *shape), blocks, **options)
+
+
+def tasks_of(job):
+    return [launched.name.removeprefix("quantize_") for launched in job.passes]
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "blocks", "passes"),
     [
-        (BF16, (16, 4096), [ROW], ["quantize_segments"]),
-        (BF16, (16, 4096), [TENSOR], ["quantize_segments"]),
-        (BF16, (4096, 53248), [ROW], ["quantize_segments"]),
-        (FP32, (4096, 28672), [ROW], ["quantize_segments"]),
-        (FP16, (4096, 4096), [(1, 128)], ["quantize_segments"]),
-        (BF16, (4096, 4096), [(128, 128)], ["quantize_tiles"]),
-        (BF16, (4099, 4096), [(1, 128), (1, 128)], ["quantize_tiles"]),
-        (BF16, (4096, 4096), [COLUMN], ["find_maxima", "quantize_tiles"]),
-        (FP16, (4096, 4096), [TENSOR, TENSOR], ["find_maxima", "quantize_tiles"]),
-        (BF16, (4099, 4096), [ROW, ROW], ["find_maxima", "quantize_tiles"]),
-        (FP32, (4096, 4096), [ROW, ROW], ["find_maxima", "quantize_tiles"]),
+        (BF16, (16, 4096), [ROW], ["segments"]),
+        (BF16, (16, 4096), [TENSOR], ["segments"]),
+        (BF16, (128, 4096), [TENSOR], ["segments"]),
+        (BF16, (4096, 53248), [ROW], ["segments"]),
+        (FP32, (4096, 28672), [ROW], ["segments"]),
+        (FP16, (4096, 4096), [(1, 128)], ["segments"]),
+        (BF16, (4096, 4096), [(128, 128)], ["blocks"]),
+        (BF16, (4099, 4096), [(1, 128), (1, 128)], ["tiles"]),
+        (BF16, (4096, 4096), [COLUMN], ["strips"]),
+        (BF16, (16384, 4096), [COLUMN], ["maxima", "tiles"]),
+        (FP16, (4096, 4096), [TENSOR, TENSOR], ["maxima", "tiles"]),
+        (BF16, (2048, 2048), [ROW, ROW], ["segments_strips"]),
+        (BF16, (4099, 4096), [ROW, ROW], ["maxima", "tiles"]),
+        (FP32, (32768, 4096), [ROW, ROW], ["maxima", "tiles"]),
     ],
     ids=str,
 )
-def test_a_quantizer_loads_vectors_and_only_after_its_wait(dtype, shape, blocks, passes, tmp_path):
-    job = chosen(quantize_request(Layout.packed(dtype, *shape), blocks))
-    assert [launched.name for launched in job.passes] == passes
-    code = disassembled(job, tmp_path)
-    # Single words are presets and partial maxima. A read-only load could pass the wait.
-    assert set(re.findall(r"LDG\S*", code)) - {"LDG.E"} == {"LDG.E.128"}
+def test_a_quantizer_loads_vectors_and_casts_in_hardware(dtype, shape, blocks, passes, tmp_path):
+    job = chosen(request_for(shape, blocks, dtype))
+    assert tasks_of(job) == passes
+    for launched in job.passes:
+        code = disassembled(launched, tmp_path)
+        # Single words are presets and partial maxima. A read-only load could pass the wait.
+        assert set(re.findall(r"LDG\S*", code)) - {"LDG.E"} == {"LDG.E.128"}
+        assert re.findall(r"PREEXIT|ACQBULK|LDG|STG", code)[:2] == ["PREEXIT", "ACQBULK"]
     assert "F2FP.SATFINITE.E4M3" in code
-    for name in passes:
-        assert re.findall(r"PREEXIT|ACQBULK|LDG|STG", code.split(f".text.{name}:")[1])[:3] == [
-            "PREEXIT",
-            "ACQBULK",
-            "LDG",
-        ]
-
-
-@pytest.mark.parametrize("target", ["sm75", "sm80", "sm89", "sm120"])
-def test_other_gpus_and_odd_widths(target, tmp_path):
-    for blocks in ([ROW], [ROW, ROW]):
-        job = chosen(quantize_request(Layout.packed(BF16, 512, 4097), blocks), target)
-        code = disassembled(job, tmp_path, target.replace("sm", "sm_"))
-        assert (".E4M3" in code) == (described(target).capability >= 89)
 
 
 @pytest.mark.parametrize(
-    ("source", "load"),
-    [(Layout.packed(E4M3, 512, 4097), "LDG.E"), (Layout.packed(E4M3, 512, 4096).t(), "LDG.E.64")],
+    ("of_x", "of_weight", "passes"),
+    [
+        ([ROW, ROW], [None, ROW], ["segments_strips_strips"]),
+        ([TENSOR, TENSOR], [TENSOR], ["maxima_maxima", "tiles_tiles"]),
+        ([(1, 128), (1, 128)], [(128, 128)], ["tiles_tiles"]),
+    ],
+    ids=str,
 )
-def test_the_copy_moves_words(source, load, tmp_path):
-    code = disassembled(chosen(RepackRequest(source, Layout.packed(E4M3, *source.shape, 128))), tmp_path)
-    assert {load, "STG.E.64"} <= set(re.findall(r"(?:LDG|STG)\S*", code))
+@pytest.mark.parametrize("tokens", [3, 2048])
+def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes, tmp_path):
+    requests = request_for((tokens, 2048), of_x), request_for((2048, 2048), of_weight)
+    job = joint_offer(requests, described("sm90")).schedule
+    assert tasks_of(job) == passes
+    assert "F2FP.SATFINITE.E4M3" in [disassembled(launched, tmp_path) for launched in job.passes][-1]
+
+
+def test_operands_stay_apart_if_read_differently_or_where_kernels_need_a_trial():
+    x = request_for((64, 2048), [ROW])
+    assert joint_offer((x, x), described("sm90"))
+    assert not joint_offer((x, x), described("sm89"))
+    for shape, dtype in ((64, 2048), FP32), ((64, 2049), BF16), ((0, 2048), BF16):
+        assert not joint_offer((x, request_for(shape, [ROW], dtype)), described("sm90"))
+
+
+@pytest.mark.parametrize("target", ["sm75", "sm80", "sm89", "sm90", "sm100", "sm120"])
+def test_other_gpus_and_odd_widths(target, tmp_path):
+    for blocks in ([ROW], [ROW, ROW]):
+        job = chosen(request_for((512, 4097), blocks, padded=len(blocks) > 1), target)
+        code = "".join(disassembled(x, tmp_path, target.replace("sm", "sm_")) for x in job.passes)
+        assert (".E4M3" in code) == (described(target).capability >= 89)
+        assert re.search(r"LDG.E.(64|128)", code) and "STG.E.64" in code
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    ("source", "store"),
+    [
+        (Layout.packed(E4M3, 4096, 4097), "STG.E.128"),
+        (Layout.packed(E4M3, 512, 4096).t(), "STG.E.64"),
+        (Layout.packed(E4M3, 512, 4097).t(), "STG.E.64"),
+    ],
+)
+def test_the_copy_moves_words(source, store, arch, tmp_path):
+    (launched,) = chosen(RepackRequest(source, Layout.packed(E4M3, *source.shape, 128))).passes
+    code = disassembled(launched, tmp_path, arch)
+    assert re.search(r"LDG.E.(64|128)", code) and store in code
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 33, 257, 4096, 65537, 2**31 - 1025])
+def test_a_divisors_fields_divide_exactly(divisor):
+    fields = divisor_fields(divisor)
+    last = (2**31 - 1) // divisor * divisor
+    for value in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        high = value * (fields["across_factor"] % 2**32) >> 32
+        assert (high + value) % 2**32 >> fields["across_shift"] == value // divisor
