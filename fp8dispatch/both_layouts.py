@@ -135,7 +135,9 @@ def joint_offer(requests: Sequence[QuantizeRequest], device: Device) -> Offer | 
     verdicts = [registry.rank(request, device)[0] for request in requests]
     backend = registry.backends()[verdicts[0].backend]
     usable = all(x.route and not x.missing and x.backend == verdicts[0].backend for x in verdicts)
-    return backend.quantize_jointly(requests, device) if usable and isinstance(backend, JointQuantizer) else None
+    return (
+        backend.quantize_jointly(requests, device) if usable and isinstance(backend, JointQuantizer) else None
+    )
 
 
 def _joint_plan(*sides: tuple[Any, ...]) -> Callable[[Tensor, Tensor, Tensor | None], list[Tensor]] | None:
@@ -167,7 +169,7 @@ def operands_plan(
     first: Signature, of_first: Casts, second: Signature, scale: Signature, of_second: Casts
 ) -> Callable[[Tensor, Tensor, Tensor | None], list[list[Tensor] | None]]:
     """`quantize_both` of two matrices, the second with a `scale`, as four lists of data and scales."""
-    sides = (first, NoneType, *of_first, False, False), (second, scale, *of_second, False, False)
+    sides: Any = (first, NoneType, *of_first, False, False), (second, scale, *of_second, False, False)
     joint = _joint_plan(*sides) if any(of_first) and any(of_second) else None
     run_first = not joint and any(of_first) and _plan(*sides[0])
     run_second = not joint and any(of_second) and _plan(*sides[1])

@@ -8,7 +8,6 @@ from fp8dispatch.grid import WHOLE, Block, grid_shape
 from fp8dispatch.layout import ALIGNED, Layout, round_up
 
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
-MN = 0
 SECTOR = 32  # bytes; rows that start between two are slower to write
 
 
@@ -42,8 +41,6 @@ class QuantizeRequest:
         data = _padded(dtype, source.shape, SECTOR)
         floats = 1 if block[1] in (WHOLE, 1) else ALIGNED // 4
         scale = _padded(torch.float32, grid_shape(source.shape, block), floats)
-        if MN and block == (1, 128):
-            scale = _padded(torch.float32, scale.shape[::-1], 8).t()
         return QuantizeRequest(source, data, scale, block)
 
     @property

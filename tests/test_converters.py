@@ -24,7 +24,9 @@ from tests.support import (
     FP32,
     LAYOUTS,
     assert_equal,
+    bytes_of,
 )
+from tests.test_overlap import on_hopper, run_behind_a_late_copy
 
 TARGET = probe(DEVICE)
 BLOCKS = [TENSOR, ROW, COLUMN, (1, 128), (128, 1), (128, 128), (1, 32), (64, 1), (32, 64)]
@@ -118,7 +120,7 @@ def test_the_blocks_of_a_cluster_share_their_maxima(dtype):
             x = sample(rows, 40, dtype, non_finite=flag)
             assert "quantize_strips" in assert_quantizes(x, "packed", [COLUMN])
             assert "quantize_segments_strips" in assert_quantizes(x, "packed", [ROW, ROW])
-    for shape in ((1, 128), (16, 4096), (61, 4224)):
+    for shape in ((1, 128), (16, 4096), (61, 4224), (131, 261), (700, 40)):
         for place in (0, shape[0] * shape[1] // 3, -1):
             x = sample(*shape, dtype)
             x.view(-1)[place] = 1e9
@@ -145,6 +147,25 @@ def test_two_matrices_share_their_launches(of_x, of_weight, preset, launches):
         offer_for = functools.partial(registry.backends()["cutlass"].quantize_jointly, device=device)
         sides = (sample(tokens, 264), of_x, {}), (sample(136, 264), of_weight, {"preset": preset})
         assert len(conversions.assert_quantizes_jointly(offer_for, DEVICE, *sides)) <= launches
+
+
+@gpu
+@on_hopper
+@pytest.mark.parametrize("blocks", [(ROW, None), (TENSOR, None), (ROW, ROW), (TENSOR, TENSOR)], ids=str)
+@pytest.mark.parametrize("rows", [16, 2048])  # with many, the second of two launches loads before its wait
+def test_a_quantizer_waits_for_its_predecessor(rows, blocks):
+    casts = [block and Cast(block) for block in blocks]
+    x = sample(rows, 2048).to(DEVICE)
+    wanted, true = quantize_both(x, *casts), bytes_of(x).clone()
+    for graphed in (False, True):
+        found = []
+        quantize_both(x.fill_(1), *casts)  # which leaves stale values in the caches
+        run_behind_a_late_copy(
+            true, bytes_of(x), lambda to=found: to.extend(quantize_both(x, *casts)), graphed
+        )
+        for ours, theirs in zip(filter(None, found), filter(None, wanted), strict=True):
+            assert_equal(ours.data, theirs.data)
+            assert_equal(ours.scale, theirs.scale)
 
 
 @gpu

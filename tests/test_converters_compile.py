@@ -103,7 +103,7 @@ def test_other_gpus_and_odd_widths(target, tmp_path):
         assert re.search(r"LDG.E.(64|128)", code) and "STG.E.64" in code
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+@pytest.mark.parametrize("target", ["sm90", "sm100"])
 @pytest.mark.parametrize(
     ("source", "store"),
     [
@@ -112,9 +112,9 @@ def test_other_gpus_and_odd_widths(target, tmp_path):
         (Layout.packed(E4M3, 512, 4097).t(), "STG.E.64"),
     ],
 )
-def test_the_copy_moves_words(source, store, arch, tmp_path):
-    (launched,) = chosen(RepackRequest(source, Layout.packed(E4M3, *source.shape, 128))).passes
-    code = disassembled(launched, tmp_path, arch)
+def test_the_copy_moves_words(source, store, target, tmp_path):
+    (launched,) = chosen(RepackRequest(source, Layout.packed(E4M3, *source.shape, 128)), target).passes
+    code = disassembled(launched, tmp_path, target.replace("sm", "sm_"))
     assert re.search(r"LDG.E.(64|128)", code) and store in code
 
 

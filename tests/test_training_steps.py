@@ -46,6 +46,17 @@ def test_planned_steps_give_the_bits_of_the_public_calls_in_every_layout(name):
             assert_all_equal(step(layer, x, grad), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("tokens", [3, 2048])
+def test_operands_that_share_their_launches_get_the_bits_of_the_public_calls(recipe, tokens):
+    layer = Float8Linear(2048, 2048, False, DEVICE, BF16, recipe)
+    x, grad = (varied(tokens, 2048).to(BF16) for _ in range(2))
+    with Watching():
+        expected = step(layer, x, grad)
+    assert_all_equal(step(layer, x, grad), expected)
+
+
 @pytest.mark.parametrize("name", [*RECIPES, "saved"])
 def test_a_hook_may_give_saved_tensors_back_in_another_layout(name):
     layer = Float8Linear(144, 48, device=DEVICE, config=CONFIGS[name])

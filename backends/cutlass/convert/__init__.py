@@ -44,9 +44,6 @@ class Converters(Backend):
             # A processor cannot change its split between L1 and shared memory while a kernel runs on it.
             split = driver.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             driver.checked(driver.cuda.cuFuncSetAttribute(function, split, 100))
-        if launched.cluster > 8:
-            large = driver.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            driver.checked(driver.cuda.cuFuncSetAttribute(function, large, 1))
         overlapped = device.capability >= 90
         return driver.launcher(
             function, gpu, grid, launched.threads, cluster=launched.cluster, overlapped=overlapped
@@ -105,7 +102,7 @@ class Converters(Backend):
 
 
 def _reader(request: QuantizeRequest, words: int, device: Device) -> Callable[..., tuple[Any, Any]]:
-    """From a call's arguments to the rest of `Params`, and the workspace, which must be held until launched."""
+    """From a call's arguments to the rest of `Params`, and the workspace, to be held until launched."""
     assert device.handle is not None
     # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
     new_partials = allocator((words,), torch.int32, device.handle) if words else None

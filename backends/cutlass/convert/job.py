@@ -15,8 +15,6 @@ LONGEST_WINDOW = 32  # in elements; see shifted.cuh
 MOST_BLOCKS = 2**31 - 1024
 LAUNCH_US = 1.5  # a kernel that moves next to nothing
 BYTES_PER_US_OF_PROCESSOR = 9e4
-PIECE_WORDS = 4
-EXTRA = {}
 
 Fields = dict[str, float]
 
@@ -61,8 +59,7 @@ def source_defines(source: Layout) -> dict[str, object]:
         "SOURCE_BYTES": source.dtype.itemsize,
         "SOURCE_IS_FP16": source.dtype == torch.float16,
         "WHOLE_CHUNKS": in_whole_chunks(source),
-        "PIECE_WORDS": PIECE_WORDS,
-    } | EXTRA
+    }
 
 
 def program_for(main: str, source: Layout, **defines: object) -> Program:

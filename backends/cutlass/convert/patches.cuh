@@ -60,7 +60,7 @@ DEVICE void store_tile(const Fp8Patch& patch, char* target, long long pitch, Til
   } else {
     const int size = count_inside(tile.column, columns, kTile);
     target += place.row * pitch + tile.column;
-    UNROLL for (int i = 0; i < kChunk; ++i) store_run<kPatches>(target + i * pitch, patch[i], i < place.rows ? size : 0);
+    UNROLL for (int i = 0; i < kChunk; ++i) store_run(target + i * pitch, patch[i], i < place.rows ? size : 0);
   }
 }
 

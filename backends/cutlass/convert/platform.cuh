@@ -11,6 +11,7 @@
 
 DEVICE void let_next_kernel_start() {}
 DEVICE void wait_for_previous_kernel() {}
+DEVICE void forget_cached_loads() {}
 DEVICE unsigned from_lane_xor(unsigned value, int mask) {
   return __builtin_amdgcn_ds_bpermute((threadIdx.x ^ mask) * 4, value);
 }
@@ -32,6 +33,8 @@ DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
 
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 
+// For loads that come before the wait: L1 may hold lines from before the writes of an earlier kernel.
+DEVICE void forget_cached_loads() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE unsigned from_lane_xor(unsigned value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE unsigned from_thread(unsigned value, int thread) { return __shfl_sync(~0u, value, thread); }  // of this warp
 DEVICE unsigned shifted_right(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }  // modulo 32

@@ -1,6 +1,6 @@
 // The quantizers' kernel. Its blocks are divided among tasks, which do not depend on each other.
 //
-// The host defines NAME, THREADS, RESIDENT_BLOCKS and TASKS, a list of types such as `Strips<Output<...>>`.
+// The host defines NAME, THREADS, RESIDENT_BLOCKS, MOST_PEERS and TASKS, a list of types such as `Strips<Output<...>>`.
 #include "convert/blocks.cuh"
 #include "convert/segments.cuh"
 #include "convert/strips.cuh"
@@ -29,6 +29,6 @@ struct Argument {
 
 KERNEL(THREADS, RESIDENT_BLOCKS) NAME(const Argument argument) {
   __shared__ __attribute__((aligned(16))) char shared[Tasks<TASKS>::shared_bytes()];
-  if (argument.of[0].next_starts == kAtOnce) let_next_kernel_start();
+  if (!argument.of[0].defers_next) let_next_kernel_start();  // a GEMM can set up and prefetch its weight meanwhile
   Tasks<TASKS>::run(argument.of, blockIdx.x, shared);
 }

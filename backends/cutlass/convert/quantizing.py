@@ -1,6 +1,5 @@
 """Plans the quantizers: which tasks serve a request, and which of them share a launch."""
 
-import enum
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -26,19 +25,14 @@ from fp8dispatch_backends.cutlass.convert.job import (
     source_defines,
     source_fields,
 )
-from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, K, Result, Task
+from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, Result, Task
 
+JOINT_BYTES = (
+    32 << 20
+)  # beyond these a launch less gains little, and two reads of one source fall apart in L2
 PREFIXES = ("first", "second")
 # Those of `Params` that only some tasks read.
 TASK_FIELDS = ("second_partials", "down", "lanes", "finders_across", "finders_down")
-
-
-class NextStarts(enum.IntEnum):
-    """When the next kernel may start, as in scales.cuh."""
-
-    AT_THE_END = 0
-    AT_ONCE = 1
-    AFTER_THE_WAIT = 2
 
 
 class Way(NamedTuple):
@@ -56,7 +50,7 @@ def quantize_jobs(request: QuantizeRequest, device: Device) -> list[Job]:
 
 def joint_job(requests: Sequence[QuantizeRequest], device: Device) -> Job | None:
     """The launches that serve several requests together, if their sources are read alike."""
-    if sum(request.source.nbytes for request in requests) > K.get("joint", 32 << 20):
+    if sum(request.source.nbytes for request in requests) > JOINT_BYTES:
         return None
     jobs = [
         _job(ways, device)
@@ -76,8 +70,7 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
     if len(results) == 1 and not transposed and request.block == TENSOR:
         size = math.prod(source.shape)
         small = source.nbytes <= tasks.SCANNED_BYTES
-        scans = small and _is_dense(source) and not (shared or request.preset)
-        if scans:
+        if small and _is_dense(source) and not (shared or request.preset):
             flat, (result,) = _flattened(source, request, size)
             yield Way(flat, [result], [[tasks.scanning_segments(flat, result, device)]])
         source, results = _flattened(source, request, math.gcd(size, 32 * TILE) if small else TILE)
@@ -85,7 +78,7 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
     # Each result by a task of its own, which reads the source once.
     shared = shared or len(results) > 1
     own = [tasks.strips(source, x, device) or tasks.segments(source, x, device, shared) for x in results]
-    if not shared and (task := tasks.blocks(source, results[0], device)):
+    if not shared and (task := tasks.scale_blocks(source, results[0], device)):
         own = [task]
     if all(own):
         yield Way(source, results, [[task for task in own if task]])
@@ -108,47 +101,50 @@ def _is_dense(matrix: Layout) -> bool:
 
 
 def _job(ways: Sequence[Way], device: Device) -> Job:
+    steps = [
+        [(index, task) for index, launch in enumerate(launches) for task in launch]
+        for launches in itertools.zip_longest(*(way.launches for way in ways), fillvalue=())
+    ]
+    # A second launch that is resident all at once loads its tiles while the first runs. Were it let in
+    # earlier still, its blocks would crowd onto the processors that are free first.
+    last = [task for _, task in steps[-1]]
+    waves = sum(task.blocks for task in last) / device.processors
+    loads_ahead = len(steps) > 1 and 1 < waves <= _resident(last)
     passes, time_us = [], 0.0
-    count = max(len(way.launches) for way in ways)
-    source_is_ready = False
-    for step in range(count):
-        work = [
-            (index, task)
-            for index, way in enumerate(ways)
-            if step < len(way.launches)
-            for task in way.launches[step]
-        ]
-        if K.get("reverse"):
-            work.sort(key=lambda item: item[1].kind != "Strips")
-        chosen = [task for _, task in work]
-        cluster = max(task.peers for task in chosen)
-        sizes = [round_up(task.blocks, cluster) for task in chosen]
-        resident = min((task.resident for task in chosen if task.resident), default=0)
-        # Behind many large blocks, the next kernel's would crowd onto the processors that are free first.
-        early = not resident or sum(sizes) <= 128
-        next_starts = 1 if early else K.get("last", 1) if step + 1 == count else K.get("first", 1)
-        launch: Fields = {"next_starts": next_starts, "source_is_ready": source_is_ready}
-        source_is_ready = next_starts != NextStarts.AT_ONCE
-        parts = tuple(
-            (index, _fields(ways[index]) | task.fields | launch | {"peers": task.peers, "blocks": size})
-            for (index, task), size in zip(work, sizes, strict=True)
-        )
-        name = "quantize_" + "_".join(task.kind.lower() for task in chosen)
-        brief = all(task.brief for task in chosen) or bool(K.get("brief"))
-        program = program_for(
-            "quantize",
-            ways[0].source,
-            NAME=name,
-            TASKS=",".join(f"{task.kind}<{','.join(map(str, task.arguments))}>" for task in chosen),
-            THREADS=TILE_THREADS if resident else tasks.MOST_LANES,
-            RESIDENT_BLOCKS=resident or 1,
-            MOST_PEERS=tasks.most_peers(device),
-            BESIDE_GEMM=brief,  # which changes no code, but gives each setting a function of its own
-        )
-        passes.append(Pass(program, name, sum(sizes), chosen[0].threads, parts, cluster, brief))
-        time_us += pass_us(sum(task.traffic for task in chosen), sum(sizes), device)
-        time_us += max(task.extra_us for task in chosen)
+    for step, work in enumerate(steps):
+        order = {"defers_next": loads_ahead and step == 0, "source_is_ready": loads_ahead and step == 1}
+        passes.append(_pass(ways, work, order, device))
+        time_us += pass_us(sum(task.traffic for _, task in work), passes[-1].blocks, device)
+        time_us += max(task.extra_us for _, task in work)
     return Job(tuple(passes), time_us, tuple(way.partials for way in ways))
+
+
+def _pass(ways: Sequence[Way], work: list[tuple[int, Task]], order: dict[str, bool], device: Device) -> Pass:
+    """One launch of some tasks, each with the index of its way."""
+    chosen = [task for _, task in work]
+    cluster, resident = max(task.peers for task in chosen), _resident(chosen)
+    sizes = [round_up(task.blocks, cluster) for task in chosen]  # no cluster has blocks of two tasks
+    parts = tuple(
+        (index, _fields(ways[index]) | task.fields | order | {"peers": task.peers, "blocks": size})
+        for (index, task), size in zip(work, sizes, strict=True)
+    )
+    name = "quantize_" + "_".join(task.kind.lower() for task in chosen)
+    brief = all(task.brief for task in chosen)
+    program = program_for(
+        "quantize",
+        ways[0].source,
+        NAME=name,
+        TASKS=",".join(f"{task.kind}<{','.join(map(str, task.arguments))}>" for task in chosen),
+        THREADS=TILE_THREADS if resident else tasks.MOST_LANES,
+        RESIDENT_BLOCKS=resident or 1,
+        MOST_PEERS=tasks.most_peers(device),
+        BESIDE_GEMM=brief,  # which changes no code, but gives each setting a function of its own
+    )
+    return Pass(program, name, sum(sizes), chosen[0].threads, parts, cluster, brief)
+
+
+def _resident(chosen: Sequence[Task]) -> int:
+    return min((task.resident for task in chosen if task.resident), default=0)
 
 
 def _fields(way: Way) -> Fields:

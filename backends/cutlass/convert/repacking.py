@@ -21,8 +21,6 @@ from fp8dispatch_backends.cutlass.convert.job import (
 )
 
 PIECE = 2 * CHUNK  # as in repack.cuh
-MOST_PIECES = 2
-BY_ROWS = True
 
 
 def repack_job(request: RepackRequest, device: Device) -> Job:
@@ -34,8 +32,9 @@ def repack_job(request: RepackRequest, device: Device) -> Job:
     non_finite = 0 if target.dtype == source.dtype else 0x7F if source.dtype == E4M3 else 0x7C
     across, pieces = ceil_div(target.shape[1], PIECE), 0
     count = target.shape[0] * across
-    if BY_ROWS and not transposed and source.strides[1] == 1 and target.rows_aligned(PIECE) and max(count, *target.shape) <= MOST_BLOCKS:
-        pieces = MOST_PIECES if count >= 8 * TILE_THREADS * device.processors else 1
+    by_rows = not transposed and source.strides[1] == 1 and target.rows_aligned(PIECE)
+    if by_rows and max(count, *target.shape) <= MOST_BLOCKS:
+        pieces = 2 if count >= 8 * TILE_THREADS * device.processors else 1
         name, blocks = "repack_rows", ceil_div(count, pieces * TILE_THREADS)
     else:
         down, across = (ceil_div(size, TILE) for size in covered.shape)
@@ -53,7 +52,7 @@ def repack_job(request: RepackRequest, device: Device) -> Job:
         ALIGNED_TARGET=target.rows_aligned(CHUNK),
         PIECES=pieces,
         FIRST_NON_FINITE=non_finite,
-        RESIDENT_BLOCKS=4 if pieces or in_whole_chunks(source) else 3,
+        RESIDENT_BLOCKS=4 if pieces or in_whole_chunks(source) else 3 if device.capability < 100 else 2,
     )
     launched = Pass(program, name, blocks, TILE_THREADS, ((0, fields),))
     return Job((launched,), pass_us(source.nbytes + target.nbytes, blocks, device))

@@ -11,15 +11,16 @@ struct Params {
   long long first_pitch, first_row_stride, first_column_stride, first_preset_row_stride, first_preset_column_stride;
   long long second_pitch, second_row_stride, second_column_stride, second_preset_row_stride, second_preset_column_stride;
   long long second_partials;  // where the second result's start
-  int dense;
+  int dense;                  // as in `Source`
   int has_preset, preset_is_amax, power_of_two;
   float amax_limit;
-  int across, down;                // the segments or tiles in the matrix
-  int across_factor, across_shift;
-  int lanes, peers;                // the threads across a segment or a strip, and the blocks under one scale
+  int across, down;                  // the segments, blocks or tiles in the matrix
+  int across_factor, across_shift;   // its `Divisor`
+  int lanes, peers;                  // the threads across a segment or a strip, and the blocks under one scale
   int finders_across, finders_down;  // tiles.cuh: the blocks of `Maxima`
-  int blocks, next_starts;
-  int source_is_ready;  // the previous kernel read it too, and let this one start only after its own wait
+  int blocks;                        // this task's share of the launch
+  int defers_next;                   // the next kernel may start only after this one's wait
+  int source_is_ready;               // the previous kernel did so, and writes nothing of the source
   float preset_number;
   const float* preset;  // null if it is a number
   const char* source;
@@ -30,16 +31,13 @@ struct Params {
   float* second_scales;
 };
 
-// When the next kernel may start, in the order of `NextStarts` in job.py.
-enum NextStarts { kAtTheEnd, kAtOnce, kAfterTheWait };
-
 // The condition always holds. It makes the compiler fetch the parameters and form the `addresses` before the wait,
 // where that costs nothing.
 template <class... Pointers>
 DEVICE void wait_for_inputs(const Params& p, Pointers... addresses) {
   const unsigned options = p.has_preset | p.power_of_two | __float_as_uint(p.amax_limit);
   if ((reinterpret_cast<unsigned long long>(addresses) | ... | options) != 0) wait_for_previous_kernel();
-  if (p.next_starts == kAfterTheWait) let_next_kernel_start();
+  if (p.defers_next) let_next_kernel_start();
 }
 
 DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }

@@ -5,24 +5,24 @@
 #include "convert/cluster.cuh"
 #include "convert/scales.cuh"
 
-// With `kScans`, each cluster finds the maximum of the whole, contiguous source for itself, which for a small one is
-// quicker than a second launch.
+// `kScanners` is 0, 1 or kMostPeers: so many blocks together find the maximum of the whole, contiguous source for
+// themselves, which for a small one is quicker than a second launch.
 // If the target is not aligned, a block's segments lie in one row, and their bytes pass through a line of `kLine` bytes.
-template <class Output, int kChunks, bool kScans, int kLine>
+template <class Output, int kChunks, int kScanners, int kLine>
 struct Segments {
   static constexpr int kFixedLanes = Output::kWidth / (kChunks * kChunk);  // or 0
 
   struct Shared {
     Fp8Chunk line[kLine / kChunk + 1];
     unsigned of_warps[32];
-    Peers<1> peers;
+    Mailbox<16> mailbox;  // for blocks of up to 512 threads
   };
 
   DEVICE static unsigned scan_share(const Params& p, unsigned block) {
     constexpr int kInFlight = 16 / SOURCE_BYTES;
-    const int size = p.rows * p.columns, stride = p.peers * blockDim.x * kChunk;
+    const int size = p.rows * p.columns, stride = kScanners * blockDim.x * kChunk;
     unsigned largest = 0;
-    for (int first = ((block & (p.peers - 1)) * blockDim.x + threadIdx.x) * kChunk; first < size; first += kInFlight * stride) {
+    for (int first = ((block & (kScanners - 1)) * blockDim.x + threadIdx.x) * kChunk; first < size; first += kInFlight * stride) {
       SourceChunk chunks[kInFlight];
       UNROLL for (int i = 0, at = first; i < kInFlight; ++i, at += stride)
         chunks[i] = load_chunk(p.source + at * SOURCE_BYTES, 1, size - at);
@@ -32,7 +32,7 @@ struct Segments {
   }
 
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
-    if constexpr (kScans) shared.peers.open(p.peers, 1);
+    if constexpr (kScanners > 1) shared.mailbox.open(kScanners, blockDim.x / 32);
     const Source source = source_of(p);
     const unsigned lanes = kFixedLanes ? kFixedLanes : p.lanes, shift = 31 - __clz(lanes);
     const bool alone = !kFixedLanes && lanes == blockDim.x;
@@ -52,6 +52,7 @@ struct Segments {
     char* target = result.data + row * result.pitch + column;
     const Scale<Output> scale(p, row, column);
 
+    if constexpr (kScanners > 1) shared.mailbox.meet();
     wait_for_inputs(p, first, target, scale.target);
     SourceChunk chunks[kChunks];
     load_chunks(chunks, first, source.at(0, stride) - source.data, source.step, surrounded, count);
@@ -60,10 +61,11 @@ struct Segments {
     if (p.has_preset) {
       given = scale.preset();
     } else {
-      unsigned largest = kScans ? scan_share(p, block) : 0;
+      unsigned largest = 0;
+      if constexpr (kScanners > 0) largest = scan_share(p, block);
       UNROLL for (const SourceChunk& chunk : chunks) largest = larger_each(largest, chunk);
-      largest = largest_of_group(largest_in(largest), lane, lanes, shared.of_warps);
-      given = to_float(kScans ? shared.peers.largest(largest, p.peers, 1, 0) : largest);
+      largest = largest_in(largest);
+      given = to_float(kScanners > 1 ? shared.mailbox.largest_of_all(largest) : largest_of_group(largest, lane, lanes, shared.of_warps));
     }
     const float inverse = scale.settle(given);
     auto cast = [&](int i) { return Output::Format::cast(chunks[i], [&](int) { return inverse; }); };

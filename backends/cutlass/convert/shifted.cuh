@@ -3,35 +3,31 @@
 
 #include "convert/chunks.cuh"
 
-// The aligned pieces that cover `kWords` words at any address. They reach less than a piece before those,
+// The aligned pairs of words that cover `kWords` words at any address. They reach less than a pair before those,
 // and a whole one after them.
 template <int kWords>
 struct Window {
-  static constexpr int kPieceWords = kWords < PIECE_WORDS ? kWords : PIECE_WORDS, kPieceBytes = 4 * kPieceWords;
-  struct alignas(kPieceBytes) Piece {
-    unsigned words[kPieceWords];
+  struct alignas(8) Pair {
+    unsigned words[2];
   };
-  Piece pieces[kWords / kPieceWords + 1];
+  Pair pairs[kWords / 2 + 1];
   unsigned offset;
 
   DEVICE void load(const char* source, bool wanted) {
-    offset = reinterpret_cast<unsigned long long>(source) % kPieceBytes;
-    UNROLL for (int i = 0; i <= kWords / kPieceWords; ++i) {
-      pieces[i] = {};
-      if (wanted) pieces[i] = reinterpret_cast<const Piece*>(source - offset)[i];
+    offset = reinterpret_cast<unsigned long long>(source) % sizeof(Pair);
+    UNROLL for (int i = 0; i <= kWords / 2; ++i) {
+      pairs[i] = {};
+      if (wanted) pairs[i] = reinterpret_cast<const Pair*>(source - offset)[i];
     }
   }
 
   // Gives the first `bytes` bytes, and zeros after them.
   DEVICE void cut(unsigned (&result)[kWords], int bytes) const {
-    unsigned words[kWords + kPieceWords];
-    UNROLL for (int i = 0; i < kWords + kPieceWords; ++i) words[i] = pieces[i / kPieceWords].words[i % kPieceWords];
-    UNROLL for (int by = kPieceWords / 2; by > 0; by /= 2)
-      UNROLL for (int i = 0; i < kWords + by; ++i) {
-        const unsigned near = words[i], far = words[i + by];  // a choice of the index would put `words` in memory
-        words[i] = offset & 4 * by ? far : near;
-      }
-    UNROLL for (int i = 0; i < kWords; ++i) result[i] = shifted_right(words[i], words[i + 1], 8 * offset);
+    auto word = [&](int i) {
+      const unsigned near = pairs[i / 2].words[i % 2], far = pairs[(i + 1) / 2].words[(i + 1) % 2];
+      return offset & 4 ? far : near;  // a choice of the index would put `pairs` in memory
+    };
+    UNROLL for (int i = 0; i < kWords; ++i) result[i] = shifted_right(word(i), word(i + 1), 8 * offset);
     if (bytes > 0 && bytes < 4 * kWords) {
       keep_branch();
       UNROLL for (int i = 0; i < kWords; ++i) result[i] &= bytes >= 4 * i + 4 ? ~0u : bytes > 4 * i ? (1u << 8 * (bytes % 4)) - 1 : 0;
@@ -55,7 +51,8 @@ struct Source {
   }
 };
 
-// Chunks that are `stride` bytes apart, of `count(i)` elements each. `surrounded` must hold for all that have any.
+// Chunks that are `stride` bytes apart, of `count(i)` elements each. Unless their windows are `surrounded`,
+// those of an unaligned source are loaded element by element.
 template <int kCount, class Count>
 DEVICE void load_chunks(SourceChunk (&chunks)[kCount], const char* source, long long stride, long long step, bool surrounded, Count count) {
   if (!WHOLE_CHUNKS && surrounded) {
@@ -70,12 +67,10 @@ DEVICE void load_chunks(SourceChunk (&chunks)[kCount], const char* source, long 
 // The first and the last eight of `size` bytes, which aligned words may not cover, for sixteen lanes.
 DEVICE int edge_byte(int lane, int size) { return lane < kChunk ? lane : size - 2 * kChunk + lane; }
 
-// Stores the first `size` bytes, if any, of the chunks of 16 or 32 neighbours. The whole warp must call it.
-// Each lane writes the aligned word in which its chunk starts, and sixteen write a byte near either end of the run.
-template <int kLanes>
+// Stores the first `size` bytes, if any, of the chunks of sixteen neighbours. The whole warp must call it.
+// Each lane writes the aligned word in which its chunk starts, and a byte near either end of the run.
 DEVICE void store_run(char* run, Fp8Chunk chunk, int size) {
-  static_assert(kLanes >= 2 * kChunk);
-  const int lane = threadIdx.x % kLanes;
+  const int lane = threadIdx.x % 16;
   auto chunk_of = [&](int thread) { return Fp8Chunk{from_thread(chunk.words[0], thread), from_thread(chunk.words[1], thread)}; };
   const int offset = reinterpret_cast<unsigned long long>(run) % kChunk, start = lane * kChunk - offset;
   const int edge = edge_byte(lane, size);

@@ -15,12 +15,13 @@ struct Strips {
   struct Shared {
     SourceChunk of_warps[kWarps][32];
     Inverses inverses[32];
-    Peers<kThreads> peers;
+    Mailbox<kThreads> mailbox;
   };
 
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
     using Format = typename Output::Format;
-    shared.peers.open(p.peers, p.lanes * kChunk);
+    const bool has_peers = kMostPeers > 1 && p.peers > 1;
+    if (has_peers) shared.mailbox.open(p.peers, p.lanes * kChunk);
     const Result result = Output::result(p);
     const int lanes = p.lanes, shift = 31 - __clz(lanes), lane = threadIdx.x & (lanes - 1);
     const long long left = (long long)(block >> (31 - __clz(p.peers))) * lanes * kChunk;
@@ -45,7 +46,8 @@ struct Strips {
         largest = larger_each(largest, of_warp[threadIdx.x / kChunk].words[threadIdx.x % kChunk / kInWord]);
       if (kInWord == 2) largest = threadIdx.x % 2 ? largest >> 16 : largest & 0xFFFF;
     }
-    largest = shared.peers.largest(largest, p.peers, lanes * kChunk, threadIdx.x);
+    if (has_peers) shared.mailbox.meet();
+    if (has_peers && settles) largest = shared.mailbox.largest_of_threads(largest, p.peers);
     if (settles) shared.inverses[threadIdx.x / kChunk].of[threadIdx.x % kChunk] = scale.settle(to_float(largest));
     __syncthreads();
 

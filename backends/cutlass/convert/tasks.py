@@ -1,4 +1,4 @@
-"""The tasks of the quantizers' kernel: segments.cuh, strips.cuh and tiles.cuh."""
+"""The tasks of the quantizers' kernel: segments.cuh, blocks.cuh, strips.cuh and tiles.cuh."""
 
 import math
 from typing import NamedTuple
@@ -23,11 +23,13 @@ TENSOR, ROW, COLUMN = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1)
 WARP, WAVE, MOST_LANES, SEGMENT_THREADS = 32, 64, 1024, 128
 LANES = MOST_LANES // 2  # which leaves registers for a GEMM
 SCANNED_ALONE, SCANNED_BYTES = 32 << 10, 1 << 20  # the most that each block, or cluster, reads for itself
-MOST_SCANNERS = 32
+SCANNING_BLOCKS = 32  # more would crowd L2
+PRESET_COLUMNS = 4096  # under a preset, longer rows are cut into segments
+LINE = 128  # of the caches, in bytes
 MOST_SLOTS, FEWEST_FINDERS = 32, 128  # every tile reads all the slots of its rows or columns
 MOST_PEERS = 8  # the largest portable cluster
 BARRIERS_US, PEERS_US = 0.3, 0.3
-K = {}
+TWO_CASTS = 1.1  # the time of a tile with two sets of scales, against one with the same bytes
 
 
 class Result(NamedTuple):
@@ -60,7 +62,7 @@ class Task(NamedTuple):
     kind: str
     arguments: tuple[object, ...]  # of its template
     blocks: int
-    traffic: float  # in bytes
+    traffic: float  # the bytes that a copy would move in its time
     extra_us: float
     fields: Fields
     resident: int  # the blocks of TILE_THREADS for which a processor has registers; 0 if any size goes
@@ -76,14 +78,14 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
         return None
     # With work for every processor, each thread keeps more loads in flight. With less, one is quickest.
     busy = rows * columns >= device.processors * MOST_LANES * CHUNK
-    wanted = 1 if not busy else 4 if shared or not (width or in_whole_chunks(source)) else 2
-    wanted = K.get("chunks", wanted)
+    lean = result.aligned and (width or in_whole_chunks(source))  # the others have more work to spread
+    wanted = 1 if not busy else 2 if lean and not shared else 4
     most_chunks = (16 if in_whole_chunks(source) and result.aligned else 8) // source.dtype.itemsize
     chunks, most_lanes = min(wanted, most_chunks), TILE_THREADS if shared else MOST_LANES
     if width:
         lanes = width // (CHUNK * chunks)
     else:
-        in_row = ceil_div(min(columns, 4096) if preset else columns, CHUNK)
+        in_row = ceil_div(columns, CHUNK * (max(columns // PRESET_COLUMNS, 1) if preset else 1))
         chunks = min(chunks, _power_of_two(ceil_div(in_row, WARP)))
         chunks = max(chunks, min(_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
         lanes = ceil_div(in_row, chunks)
@@ -103,26 +105,27 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
 def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
     """For one scale over a small, dense source."""
     rows, columns = source.shape
-    lanes = min(K.get("scan_lanes", LANES), _whole_warps(ceil_div(columns, CHUNK), device))
-    wanted = _power_of_two(ceil_div(rows * columns, K.get("scanners", MOST_SCANNERS) * lanes * CHUNK))
-    chunks = min(wanted, _power_of_two(ceil_div(columns, lanes * CHUNK)), 8 // source.dtype.itemsize)
-    task = _segments(source, result, chunks, lanes, ceil_div(columns, lanes * chunks * CHUNK), lanes, True)
+    share = _power_of_two(ceil_div(rows * columns, SCANNING_BLOCKS * CHUNK))  # a block's chunks
     peers = most_peers(device) if source.nbytes > SCANNED_ALONE else 1
+    lanes = min(max(share, SEGMENT_THREADS), LANES) if peers > 1 else LANES
+    lanes = min(lanes, _whole_warps(ceil_div(columns, CHUNK), device))
+    chunks = min(ceil_div(share, lanes), ceil_div(columns, lanes * CHUNK), 8 // source.dtype.itemsize)
+    task = _segments(source, result, chunks, lanes, ceil_div(columns, lanes * chunks * CHUNK), lanes, peers)
     scan_us = ceil_div(task.blocks, device.processors) * source.nbytes / peers / BYTES_PER_US_OF_PROCESSOR
-    return task._replace(extra_us=scan_us + PEERS_US * (peers > 1), peers=peers, brief=K.get("scan_brief", True))
+    return task._replace(extra_us=scan_us + PEERS_US * (peers > 1), peers=peers, brief=True)
 
 
 def _segments(
-    source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scans: bool = False
+    source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scanners: int = 0
 ) -> Task:
     line = 0 if result.aligned else max(_power_of_two(threads), TILE_THREADS) * chunks * CHUNK
     count = ceil_div(source.shape[0] * across * lanes, threads)
     fields = divisor_fields(across) | {"lanes": lanes}
-    arguments = result.code(), chunks, int(scans), line
+    arguments = result.code(), chunks, scanners, line
     return Task("Segments", arguments, count, _traffic(source, 1), 0, fields, 0, threads)
 
 
-def blocks(source: Layout, result: Result, device: Device) -> Task | None:
+def scale_blocks(source: Layout, result: Result, device: Device) -> Task | None:
     """For a dynamic scale for each block of several rows and columns."""
     (height, width), (down, across) = result.block, result.request.scale.shape
     if min(height, width) <= 1 or result.transposed or result.request.preset or not result.aligned:
@@ -137,18 +140,22 @@ def blocks(source: Layout, result: Result, device: Device) -> Task | None:
 
 def strips(source: Layout, result: Result, device: Device) -> Task | None:
     """For a dynamic scale for each column."""
-    if K.get("nostrips") or result.block != COLUMN or result.request.preset or not result.aligned:
+    if result.block != COLUMN or result.request.preset or not result.aligned:
         return None
     rows, columns = source.shape
     down = _power_of_two(ceil_div(rows, CHUNK))
-    # Wide strips are read best, and those that one block holds need no peers.
-    lanes = min(max(TILE_THREADS // down, K.get("lanes", 4)), WARP, most_peers(device) * TILE_THREADS // down)
-    if lanes * CHUNK * source.dtype.itemsize < SECTOR:
+    # A strip is a line wide, unless a block holds more, or a cluster less.
+    chunk_bytes = CHUNK * source.dtype.itemsize
+    lanes = max(TILE_THREADS // down, LINE // chunk_bytes)
+    lanes = min(lanes, WARP, most_peers(device) * TILE_THREADS // down)
+    if (sectors := lanes * chunk_bytes // SECTOR) == 0:
         return None
     peers = ceil_div(down * lanes, TILE_THREADS)
     count = ceil_div(columns, lanes * CHUNK) * peers
-    # Narrow strips cost more, and so do threads that have no rows.
-    traffic = _traffic(source, 1) * (1 + 0.5 / lanes) * math.sqrt(down / ceil_div(rows, CHUNK))
+    # Narrow strips cost more, above all if they start within sectors, and so do threads that have no rows.
+    straddles = source.strides[0] * source.dtype.itemsize % SECTOR != 0
+    waste = (1 + 0.5 / sectors**2) * (1 + straddles / sectors) * math.sqrt(down / ceil_div(rows, CHUNK))
+    traffic = _traffic(source, 1) * waste
     extra_us, resident = BARRIERS_US + PEERS_US * (peers > 1), _resident(source, in_whole_chunks(source))
     return Task("Strips", (result.code(),), count, traffic, extra_us, {"lanes": lanes}, resident, peers=peers)
 
@@ -159,14 +166,14 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
     arguments = tuple(result.code() for result in (results[0], results[-1]))
     fields = divisor_fields(across) | {"down": down}
     casts = len({(result.block, result.request.data.dtype) for result in results})
-    traffic = _traffic(source, len(results)) * (1.1 if casts > 1 else 1)
+    traffic = _traffic(source, len(results)) * (TWO_CASTS if casts > 1 else 1)
     resident = _resident(source, lean=casts == 1 and 1 not in results[0].block)
     cast = Task("Tiles", arguments, down * across, traffic, BARRIERS_US, fields, resident)
     blocks = [result.block for result in results]
     if results[0].request.preset or not any(WHOLE in block for block in blocks):
         return [cast], 0
     resident = _resident(source, in_whole_chunks(source))
-    finders_down, finders_across = _finders(down, across, blocks, K.get("finders", resident) * device.processors)
+    finders_down, finders_across = _finders(down, across, blocks, resident * device.processors)
     finders = finders_down * finders_across
     words = {
         TENSOR: round_up(finders, 4),
@@ -204,8 +211,7 @@ def _whole_warps(threads: int, device: Device) -> int:
 
 
 def _resident(source: Layout, lean: bool) -> int:
-    if "resident" in K:
-        return K["resident"]
+    """`lean` is for a task that needs few registers beside its patch."""
     whole = in_whole_chunks(source)
     return 1 + whole if source.dtype.itemsize == 4 else 2 + whole + lean
 

@@ -85,7 +85,8 @@ struct Tiles {
     if (index < 0) return;
     const unsigned down = across_of(p).quotient(index);
     const Tile tile = Tile::at(down, index - down * p.across);
-    if (!p.source_is_ready) wait_for_inputs(p);
+    if (p.source_is_ready) forget_cached_loads();
+    else wait_for_inputs(p);
     SourcePatch patch;
     Task::load_tile(patch, p, tile);
     if (p.source_is_ready) wait_for_inputs(p);
