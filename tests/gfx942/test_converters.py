@@ -41,7 +41,12 @@ def test_quantizers(gpu, device, dtype, shape, layout, blocks):
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "blocks"),
-    [(BF16, (9, 1031), [ROW]), (FP32, (19, 141), [(128, 128)]), (BF16, (35, 133), [(1, 128), COLUMN])],
+    [
+        (BF16, (9, 1031), [ROW]),
+        (BF16, (9, 45), [ROW]),
+        (FP32, (19, 141), [(128, 128)]),
+        (BF16, (35, 133), [(1, 128), COLUMN]),
+    ],
     ids=str,
 )
 def test_rows_at_every_offset_touch_no_other_byte(gpu, device, dtype, shape, blocks):

@@ -7,7 +7,7 @@
 
 // `kScanners` is 0, 1 or kMostPeers: so many blocks together find the maximum of the whole, contiguous source for
 // themselves, which for a small one is quicker than a second launch.
-// If the target is not aligned, a block's segments lie in one row, and their bytes pass through a line of `kLine` bytes.
+// Long rows of a target that is not aligned pass through a line of `kLine` bytes. A block's segments then lie in one row.
 template <class Output, int kChunks, int kScanners, int kLine>
 struct Segments {
   static constexpr int kFixedLanes = Output::kWidth / (kChunks * kChunk);  // or 0
@@ -71,6 +71,8 @@ struct Segments {
     auto cast = [&](int i) { return Output::Format::cast(chunks[i], [&](int) { return inverse; }); };
     if constexpr (Output::kAligned) {
       UNROLL for (int i = 0; i < kChunks; ++i) store_aligned(target + i * stride, cast(i), count(i));
+    } else if constexpr (kLine == 0) {
+      UNROLL for (int i = 0; i < kChunks; ++i) store_bytes(target + i * stride, cast(i), count(i));
     } else {
       const int place = (threadIdx.x - lane) * kChunks + lane;  // in chunks
       UNROLL for (int i = 0; i < kChunks; ++i) shared.line[place + i * lanes] = cast(i);

@@ -50,6 +50,11 @@ class Result(NamedTuple):
     def aligned(self) -> bool:
         return self.request.data.tidy().rows_aligned(CHUNK)
 
+    @property
+    def through_line(self) -> bool:
+        """Whether segments are stored through shared memory. A short row would leave its block idle."""
+        return not self.aligned and self.request.data.shape[1] >= WARP * CHUNK
+
     def code(self) -> str:
         """As in scales.cuh."""
         values = self.place, FP8.index(self.request.data.dtype), *self.block, self.transposed, self.aligned
@@ -89,11 +94,11 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
         chunks = min(chunks, _power_of_two(ceil_div(in_row, WARP)))
         chunks = max(chunks, min(_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
         lanes = ceil_div(in_row, chunks)
-        alone = not shared and (lanes > WARP or not result.aligned)
+        alone = not shared and (lanes > WARP or result.through_line)
         lanes = _whole_warps(lanes, device) if alone else _power_of_two(lanes)
     across = ceil_div(columns, lanes * chunks * CHUNK)
     threads = TILE_THREADS if shared else lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
-    if not result.aligned:  # so no block may span two rows
+    if result.through_line:  # so no block may span two rows
         in_row = ceil_div(across * lanes, LANES)
         threads = _whole_warps(ceil_div(across * lanes, in_row), device) if width else lanes
         across = round_up(across, threads // lanes)
@@ -118,7 +123,7 @@ def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
 def _segments(
     source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scanners: int = 0
 ) -> Task:
-    line = 0 if result.aligned else max(_power_of_two(threads), TILE_THREADS) * chunks * CHUNK
+    line = max(_power_of_two(threads), TILE_THREADS) * chunks * CHUNK if result.through_line else 0
     count = ceil_div(source.shape[0] * across * lanes, threads)
     fields = divisor_fields(across) | {"lanes": lanes}
     arguments = result.code(), chunks, scanners, line
