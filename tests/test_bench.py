@@ -254,6 +254,13 @@ def test_rotation_and_turns():
     assert len({order[order.index("c") - 1] for order in orders}) > 1 < len({x.index("c") for x in orders})
 
 
+def test_a_step_of_the_clock_in_the_middle_round_favours_no_contender():
+    early, late = [100] * 4 + [116] * 3, [100] * 3 + [116] * 4
+    found = timing.typical({"early": early, "late": late, "slow": [2 * x for x in late]})
+    assert found["late"] == pytest.approx(found["early"]) == found["slow"] / 2
+    assert 100 <= found["early"] <= 116
+
+
 def timed(case, **times):
     roles = {"auto": "auto", "mslk": "peer", "scaled_mm": "peer", "cutlass": "backend"}
     return Record(

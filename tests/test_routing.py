@@ -121,12 +121,23 @@ def test_what_cutlass_declines_still_runs_on_tensor_cores():
 @pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2112, 7168)])
 def test_every_batch_size_needs_few_kernels(scaling, n, k):
-    # Tiles are multiples of 8 rows, and above 512 rows of 64: each count of tiles is met at its two ends.
+    # Each count of tiles is met at its two ends, or above 512 rows near them.
     ends = [*range(0, 512, 8), *range(512, 8193, 64)]
     sizes = {m for end in ends for m in (end, end + 1) if 1 <= m <= 8192}
     routes = [explained(Case(m, n, k, scaling, out_dtype=BF16)).route for m in sorted(sizes)]
     kernels = {str(route.offer.kernel) for route in routes if route.backend != "torch"}
     assert len({route.offer.kernel for route in routes}) <= 12, kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted"),
+    [
+        ((791, 3584, 4096), lambda schedule: schedule.swapped),  # seven tiles of 128 rows would be 12% empty
+        ((153, 1536, 10240), lambda schedule: schedule.splits > 1),
+    ],
+)
+def test_awkward_shapes_get_the_schedules_made_for_them(shape, wanted):
+    assert wanted(explained(Case(*shape, "rowwise", out_dtype=BF16)).route.offer.schedule)
 
 
 @pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])

@@ -106,8 +106,7 @@ def _reader(request: QuantizeRequest, words: int, device: Device) -> Callable[..
     assert device.handle is not None
     # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
     new_partials = allocator((words,), torch.int32, device.handle) if words else None
-    is_tensor = bool(request.preset and request.preset.grid)
-    is_number = bool(request.preset) and not is_tensor
+    is_tensor, is_number = request.preset_is_tensor, request.preset_is_number
 
     def read(source: Any, preset: Any, data: Any, scale: Any, *second: Any) -> tuple[Any, Any]:
         partials = new_partials() if new_partials else None

@@ -16,12 +16,10 @@ class Schedule(NamedTuple):
     on_demand: bool = False  # groups along M: a cluster that has finished a tile takes whichever is next
 
     def __str__(self) -> str:
+        share = f"K split {self.splits} ways"
         if self.tiles:
-            share = f"{self.turns} to a block" if self.turns > 1 else f"K split {self.splits} ways"
+            share = f"{self.turns} to a block" if self.turns > 1 else share
             return f"({self.stages} stages, {self.tiles} tiles of the weight, {share})"
-        share = (
-            f"K split {self.splits} ways"
-            if self.splits > 1
-            else f"clusters of {self.cluster_p}x{self.cluster_q}"
-        )
-        return f"({self.stages} stages, {share}{', swapped' * self.swapped}{', tiles on demand' * self.on_demand})"
+        share = share if self.splits > 1 else f"clusters of {self.cluster_p}x{self.cluster_q}"
+        options = ", swapped" * self.swapped + ", tiles on demand" * self.on_demand
+        return f"({self.stages} stages, {share}{options})"
