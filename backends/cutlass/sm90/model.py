@@ -129,17 +129,23 @@ def _splits_fit(problem: Problem, blocks: int, splits: int, tiles: int) -> bool:
 
 def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tuple[Kernel, Schedule, float]]:
     """The sizes of the groups are on the device, so a time is the mean of an even case and an uneven one."""
+    if groups.axis == "k":
+        cases = [[problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]]
+    else:
+        used = min(groups.count, problem.m)
+        busy = ceil_div(used, 8)  # as by Zipf's law, these have half of the rows, which matters past a tile
+        shares = [[(1, used)], *[[(2, busy), (2, used - busy)]] * (used > 1 and problem.m > 2 * 64 * busy)]
+        cases = [
+            [problem._replace(m=ceil_div(problem.m, x * y), groups=y) for x, y in case] for case in shares
+        ]
     for kernel in tiled_kernels(variant):
-        if groups.axis == "k":
-            cases = [problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]
-        else:
-            used = min(groups.count, problem.m)
-            rows = ceil_div(problem.m, used)
-            cases = [problem._replace(m=ceil_div(rows * halves, 2), groups=used) for halves in (2, 2, 1, 3)]
-        for cluster_q in (1, 2) if problem.m >= kernel.tile.p and problem.n > kernel.tile.q else (1,):
+        # Tall tiles of uneven groups always pair, since a pair loads only the half of a tile that has rows.
+        pairs = (2,) if groups.axis == "m" and kernel.warpgroups > 1 else (1, 2)
+        for cluster_q in pairs if problem.m >= kernel.tile.p and problem.n > kernel.tile.q else (1,):
             for on_demand in (False, True) if groups.axis == "m" else (False,):
                 schedule = Schedule(kernel.memory.stages, cluster_q=cluster_q, on_demand=on_demand)
-                yield kernel, schedule, statistics.fmean(time_us(case, kernel, schedule) for case in cases)
+                times = (sum(time_us(part, kernel, schedule) for part in case) for case in cases)
+                yield kernel, schedule, statistics.fmean(times)
 
 
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
