@@ -196,16 +196,19 @@ def compute_tile(
         w = load_operand(b, depth.b_pitch, b_top + left, b_top + n, position, k, COLUMNS, V)
         x_scales = load_scales(scale_a, top, m, position, V.a_scales) if V.a_scales else None
         w_scales = load_scales(scale_b, left, n, position, V.b_scales) if V.b_scales else None
-        if V.tile.swap:
+        if V.tile.twin:
+            y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
+            y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
+            # The first half always has rows. Its branch keeps the assembler from starting the second
+            # product while the first still holds its registers.
+            if not V.promote or top < m:
+                sums = multiply_add(sums, x, w, x_scales, w_scales, V)
+            if not V.promote or top + ROWS < m:
+                twin_sums = multiply_add(twin_sums, y, w, y_scales, w_scales, V)
+        elif V.tile.swap:
             sums = multiply_add(sums, w, x, w_scales, x_scales, V)
         else:
             sums = multiply_add(sums, x, w, x_scales, w_scales, V)
-        if V.tile.twin:
-            # Loaded this late it gets a wait of its own, which keeps the assembler from starting the
-            # second product while the first still holds its registers.
-            y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
-            y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
-            twin_sums = multiply_add(twin_sums, y, w, y_scales, w_scales, V)
 
     if V.out.overlap:
         gdc_launch_dependents()

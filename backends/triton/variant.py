@@ -186,7 +186,7 @@ def _scales_per_step(side: Operand, rows: int) -> int:
 
 def _output(request: GemmRequest, overlap: bool) -> Output:
     dtype, vector = request.out.dtype, store_vector(request)
-    strip = 16 if vector == 1 else 256 if dtype.itemsize == 2 else 32
+    strip = 16 if vector == 1 else 64 if dtype.itemsize == 2 else 32
     if dtype not in FP8:
         return Output(TYPE_NAMES[dtype], vector, strip, overlap)
     info, mantissa_bits = torch.finfo(dtype), 3 if "e4m3" in str(dtype) else 2
