@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from fp8dispatch.backend import GridNeeds
 from fp8dispatch.device import KIB, Device
 from fp8dispatch.formats import FP8
 from fp8dispatch.grid import WHOLE
@@ -19,15 +20,24 @@ from fp8dispatch_backends.triton.variant import (
 )
 
 HOPPER_TILES = (
-    Tile(16, 64, warps=4, stages=10, swap=True),
     Tile(16, 64, warps=4, stages=5, swap=True),
+    Tile(16, 64, warps=4, stages=5, swap=True, pair=True),
     Tile(32, 64, warps=4, stages=6, swap=True),
+    Tile(32, 64, warps=4, stages=4, swap=True, pair=True),
+    Tile(32, 64, warps=4, stages=4, swap=True, pair=True, tma=True),
     Tile(64, 64, warps=4, stages=6),
+    Tile(64, 64, warps=4, stages=5, pair=True),
+    Tile(64, 64, warps=4, stages=4, tma=True),
     Tile(64, 64, warps=4, stages=6, tma=True),
+    Tile(64, 64, warps=4, stages=5, pair=True, tma=True),
+    Tile(64, 64, warps=4, stages=3, pair=True, tma=True),
+    Tile(64, 128, warps=4, stages=4, pair=True, tma=True),
     Tile(64, 128, warps=4, stages=4, tma=True),
     Tile(64, 128, warps=4, stages=3, tma=True),  # three fit a multiprocessor
+    Tile(128, 128, warps=8, stages=3, pair=True, tma=True),
     Tile(128, 128, warps=8, stages=5, tma=True),
     Tile(128, 128, warps=4, stages=3, twin=True, tma=True),
+    Tile(128, 128, warps=4, stages=3, twin=True, branch=True, tma=True),
     Tile(128, 256, warps=8, stages=4, tma=True),
 )
 PORTABLE_TILES = (
@@ -37,13 +47,15 @@ PORTABLE_TILES = (
     Tile(128, 128, warps=8, stages=4),
 )
 AMD_STAGES = 2  # its loads pass through registers, which hold no more
-MOST_SCALED_STAGES = 6  # with scales in the main loop, a deeper pipeline is slower
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 FEWEST_STEPS_PER_SPLIT = 4
 FULL_ROWS = 64  # of one product on the tensor cores; lower tiles are for requests with fewer rows
 SCRATCH_BYTES = 1 * KIB  # of shared memory, for barriers and alignment
 INTERPRETER_MEMORY = 256 * KIB
 REGISTERS = 65536  # of one multiprocessor
+# The multiply-adds from which a transposing copy of the scales pays, if one side or both have one a row.
+WORTH_TRANSPOSING = {1: 2**36, 2: 2**33}
+FEWEST_REUSES = 512  # rows or columns of the result that share each scale of such a copy
 OTHER_REGISTERS = 40  # that a thread needs besides its sums
 
 # Fitted to an H100's times, in microseconds. Elsewhere they only rank this backend's own tiles.
@@ -80,6 +92,24 @@ class Schedule(NamedTuple):
         return f"{self.tiles} tiles" + (f", K split {self.splits} ways" if self.splits > 1 else "")
 
 
+def grids(request: GemmRequest) -> tuple[GridNeeds, GridNeeds] | None:
+    """For a large product, scales whose rows are contiguous: a step then reads 32 from a cache line, not 1."""
+    sides = request.a, request.b
+    by_row = [side.block[0] == 1 for side in sides]
+    if not (any(by_row) and all(side.block[1] for side in sides)):
+        return None
+    if (
+        min(request.m, request.n) < FEWEST_REUSES
+        or request.m * request.n * request.k < WORTH_TRANSPOSING[sum(by_row)]
+    ):
+        return None
+    a, b = (
+        GridNeeds(side.block, k_contiguous=not rows and side.scale is not None and side.scale.strides[1] == 1)
+        for side, rows in zip(sides, by_row, strict=True)
+    )
+    return a, b
+
+
 def tiles(request: GemmRequest, device: Device) -> list[Tile]:
     """The tiles that the device can hold and that are neither far too large nor far too small."""
     table = HOPPER_TILES if device.arch == "sm90" else PORTABLE_TILES
@@ -88,8 +118,7 @@ def tiles(request: GemmRequest, device: Device) -> list[Tile]:
     found = []
     for tile in table:
         wasteful = (tile.m > 16 and tile.m >= 2 * request.m) or (tile.n > 64 and tile.n >= 2 * request.n)
-        too_deep = request.k_block and tile.stages > MOST_SCALED_STAGES
-        if tile.m < lowest or wasteful or too_deep or not _fits_registers(request, device, tile):
+        if tile.m < lowest or wasteful or not _fits_registers(request, device, tile):
             continue
         buffers = (shared_memory - SCRATCH_BYTES) // _stage_bytes(request, tile)
         # Tensor cores that read from registers need no buffer for the stage that they are working on.
@@ -138,7 +167,7 @@ def _wave_us(request: GemmRequest, tile: Tile, schedule: Schedule, programs: int
     loads = (rows + tile.n) * depth * size / (TMA_BYTES_PER_US if tile.tma else LOAD_BYTES_PER_US)
     scales = (_scale_lines(request.a, rows) + _scale_lines(request.b, tile.n)) / SCALE_LINES_PER_US
     waits = TMA_STEP_US if tile.tma else LOAD_STEP_US + SCALED_STEP_US * bool(request.k_block)
-    alone = waits + products + promotes(request) * area / tile.warps / PROMOTIONS_PER_US
+    alone = waits + products + promotes(request, tile) * area / tile.warps / PROMOTIONS_PER_US
     latency = MEMORY_LATENCY_US / (tile.stages - 1)
     step = _overlapped(alone, latency, programs * (products + loads + scales))
     step *= COLUMN_SCALES_FACTOR if _scales_columns(request, tile) and not tile.swap else 1
@@ -165,12 +194,16 @@ def _scale_lines(side: Operand, rows: int) -> float:
 
 def _stage_bytes(request: GemmRequest, tile: Tile) -> int:
     scale_bytes = 4 if request.k_block else 0
-    return (tile.m + tile.n) * (step_depth(request) * request.a.data.dtype.itemsize + scale_bytes)
+    return (
+        (1 + tile.pair)
+        * (tile.m + tile.n)
+        * (step_depth(request) * request.a.data.dtype.itemsize + scale_bytes)
+    )
 
 
 def _sum_registers(request: GemmRequest, tile: Tile) -> int:
     """What one thread holds of the sums and of a step's partial sums."""
-    return (tile.m + promotes(request) * tile.a_rows) * tile.n // (32 * tile.warps)
+    return (tile.m + (promotes(request, tile) + tile.pair) * tile.a_rows) * tile.n // (32 * tile.warps)
 
 
 def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
@@ -179,8 +212,16 @@ def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
     most_results = 128 // (2 if request.out.dtype in FP8 else 1) // (2 if store_vector(request) == 1 else 1)
     if tile.m * tile.n > most_results * 32 * tile.warps:
         return False
+    if tile.twin and (
+        tile.branch and not request.k_block or not tile.branch and request.k_block and request.groups
+    ):
+        return False
     limit = 192
     if _scales_columns(request, tile):
+        if device.arch == "sm90" and tile.n < 32 * tile.warps and tile.warps > 4:
+            return False  # with fewer scales than threads, Triton 3.6 has each thread load all that it needs
+        if tile.twin:
+            return not request.groups
         limit = 128 if device.arch == "sm90" else 64
     return _sum_registers(request, tile) <= limit
 
