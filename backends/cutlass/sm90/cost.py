@@ -1,8 +1,8 @@
 """How long the SM90 kernels take: a model of a shape's bytes, waves and latencies.
 
 The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2: the tiled kernel's on
-1,038 shapes, over which the choice is 1.3% slower than the best offer as a geometric mean. The "groups" loop
-rests on two weight gradients only. Times are microseconds.
+some 1,100 shapes, over which the choice is 1.2% slower than the best offer as a geometric mean. The "groups" loop
+rests on three weight gradients only. Times are microseconds.
 """
 
 import math
@@ -49,9 +49,11 @@ class Fit(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """What only the tiled kernel has."""
+    """What only one of the families has."""
 
     per_scale: float = 0  # in each block of K, for each of the weight's scales and 128 rows
+    per_column: float = 0  # ... or for each column, if each has a scale
+    reread: float = 0  # ... where several blocks stream the same part of the weight
     third_warpgroup: float = 0  # ... saved, since the tensor cores wait less for promotions
     multicast: float = 0  # ... until the first tile is done, after which the blocks keep step
     swapped: float = 0  # ... for an SM's share of a tall tile of the weight, which arrives less evenly
@@ -66,17 +68,30 @@ class Extras(NamedTuple):
 
 
 LOOPS = {
-    "fast": Loop(0.227, 0.0338, 0.085),
-    "promoted": Loop(0.233, 0.0379, 0.0822),
-    "blocks": Loop(0.277, 0.0, 0.0923),
-    "groups": Loop(0.41, 0.0135, 0.19),
+    "fast": Loop(0.226, 0.035, 0.0825),
+    "promoted": Loop(0.22, 0.0513, 0.0775),
+    "blocks": Loop(0.275, 0.0, 0.0902),
+    "groups": Loop(0.36, 0.0135, 0.09),
 }
 STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
-TILED = Fit(1.49, 0.199, 0.546, 1.07, 0.0675, 0.354, 0.917, 0, 0.241, 10.7)
-EXTRAS = Extras(0.003, 0.0135, 0.0064, 0.022, 0.0415, 0.0453, 2.5, 0.3, 0.641, 0.321, 2.5, 0.02)
-STREAM = Fit(1.66, 0.292, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
-_NONE = Extras()
-STREAM_REREAD = 0.0138  # in each block of K, where several blocks read the same part of the weight
+TILED = Fit(1.57, 0.187, 0.487, 1.1, 0.0675, 0.365, 0.926, 0, 0.251, 12.2)
+STREAM = Fit(1.59, 0.218, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
+TILED_EXTRAS = Extras(
+    per_scale=0.0031,
+    per_column=0.001,
+    third_warpgroup=0.013,
+    multicast=0.0074,
+    swapped=0.0216,
+    swapped_split=0.0408,
+    narrow_box=0.0463,
+    by_lanes=2.5,
+    exchange=0.368,
+    per_sender=0.597,
+    idle_memory=0.332,
+    counter=2.5,
+    balance=0.02,
+)
+STREAM_EXTRAS = Extras(reread=0.0354)
 
 
 def usable_processors(processors: int, cluster: int) -> int:
@@ -91,7 +106,10 @@ def usable_processors(processors: int, cluster: int) -> int:
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     m, n, k, out_bytes, processors, bandwidth, groups = problem
     tile, sums, splits = kernel.tile, kernel.variant.sums, schedule.splits
-    fit, loop, extra = (TILED, LOOPS[sums], EXTRAS) if kernel.tiled else (STREAM, STREAM_LOOPS[sums], _NONE)
+    fit, loops, extra = (
+        (TILED, LOOPS, TILED_EXTRAS) if kernel.tiled else (STREAM, STREAM_LOOPS, STREAM_EXTRAS)
+    )
+    loop = loops[sums]
     traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
     rows, columns = (n, m) if schedule.swapped or not kernel.tiled else (m, n)
     down, across = schedule.tiles or ceil_div(rows, tile.p), ceil_div(columns, tile.q)
@@ -109,15 +127,15 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     multiplying -= extra.third_warpgroup * (kernel.warpgroups == 3)
     if sums == "blocks":
         multiplying += extra.per_scale * tile.q / kernel.granule * tile.p / 128
-    from_afar = p_size / across / min(schedule.cluster_q, across) + q_size / down / min(
-        schedule.cluster_p, down
-    )
+    elif sums == "groups":
+        multiplying += extra.per_column * tile.q
+    from_afar = p_size / across / min(schedule.cluster_q, across)
+    from_afar += q_size / down / min(schedule.cluster_p, down)
     per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
     per_block += fit.from_afar * from_afar * load + extra.multicast * (sharing > 1) / waves
     if schedule.swapped:
         per_block += extra.swapped * load / across + extra.swapped_split * (splits > 1)
-    elif not kernel.tiled and across > 1:
-        per_block += STREAM_REREAD
+    per_block += extra.reread * (across > 1)
 
     storing = extra.by_lanes if kernel.variant.by_lanes else extra.narrow_box * (128 // kernel.box_bytes - 1)
     epilogue = (fit.epilogue * out_bytes / 2 + storing * (not schedule.swapped)) * area

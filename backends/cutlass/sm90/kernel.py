@@ -118,6 +118,8 @@ class Kernel:
     @functools.cached_property
     def batch(self) -> int:
         """The blocks whose scales come together, and after which the tensor cores' queue drains."""
+        if self.variant.sums == "groups" and not self.variant.group_axis and self.tile[1:] == (256, 96):
+            return 8
         return 8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4
 
     @functools.cached_property
