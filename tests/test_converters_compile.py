@@ -50,6 +50,7 @@ def tasks_of(job):
         (BF16, (4096, 4096), [(128, 128)], ["blocks"]),
         (BF16, (4099, 4096), [(1, 128), (1, 128)], ["tiles"]),
         (BF16, (4096, 4096), [COLUMN], ["strips"]),
+        (BF16, (8192, 4096), [COLUMN], ["maxima", "tiles"]),
         (BF16, (16384, 4096), [COLUMN], ["maxima", "tiles"]),
         (FP16, (4096, 4096), [TENSOR, TENSOR], ["maxima", "tiles"]),
         (BF16, (2048, 2048), [ROW, ROW], ["segments_strips"]),

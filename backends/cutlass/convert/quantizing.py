@@ -101,10 +101,10 @@ def _is_dense(matrix: Layout) -> bool:
 
 
 def _job(ways: Sequence[Way], device: Device) -> Job:
-    steps = [
+    steps = [  # a way of one launch joins the others' last
         [(index, task) for index, launch in enumerate(launches) for task in launch]
-        for launches in itertools.zip_longest(*(way.launches for way in ways), fillvalue=())
-    ]
+        for launches in itertools.zip_longest(*(way.launches[::-1] for way in ways), fillvalue=())
+    ][::-1]
     # A second launch that is resident all at once loads its tiles while the first runs. Were it let in
     # earlier still, its blocks would crowd onto the processors that are free first.
     last = [task for _, task in steps[-1]]

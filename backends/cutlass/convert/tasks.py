@@ -159,7 +159,7 @@ def strips(source: Layout, result: Result, device: Device) -> Task | None:
     count = ceil_div(columns, lanes * CHUNK) * peers
     # Narrow strips cost more, above all if they start within sectors, and so do threads that have no rows.
     straddles = source.strides[0] * source.dtype.itemsize % SECTOR != 0
-    waste = (1 + 0.5 / sectors**2) * (1 + straddles / sectors) * math.sqrt(down / ceil_div(rows, CHUNK))
+    waste = (1 + 2 / sectors**4) * (1 + straddles / sectors) * math.sqrt(down / ceil_div(rows, CHUNK))
     traffic = _traffic(source, 1) * waste
     extra_us, resident = BARRIERS_US + PEERS_US * (peers > 1), _resident(source, in_whole_chunks(source))
     return Task("Strips", (result.code(),), count, traffic, extra_us, {"lanes": lanes}, resident, peers=peers)
