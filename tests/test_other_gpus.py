@@ -21,4 +21,5 @@ def test_sm100_gets_quantizers_that_compile_for_it():
     for request in conversions(device.e4m3):
         route = registry.rank(request, device)[0].route
         assert route.backend == "cutlass"
-        assert "for 'sm_100'" in compiler.compile_program(route.offer.kernel, "sm_100")[1]
+        for launched in route.offer.schedule.passes:
+            assert "for 'sm_100'" in compiler.compile_program(launched.program, "sm_100")[1]
