@@ -12,6 +12,9 @@ from torch import nn
 from tqdm import tqdm
 
 from fp8dispatch import registry
+from fp8dispatch.backend import Offer
+from fp8dispatch.both_layouts import joint_offer
+from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
 from fp8dispatch.formats import FP8, WIDE, names
 from fp8dispatch.grid import SCALINGS, grid_shape
@@ -114,6 +117,7 @@ def build_all(
     """Build what the registry would choose for each request, given the backend that is forced for it."""
     # A schedule or a copy can bring a small kernel of its own, so one request of each is built.
     jobs: dict[tuple[str, Hashable], dict[object, Work]] = defaultdict(dict)
+    shared: dict[tuple[str, Hashable], Offer] = {}
     for item in dict.fromkeys(work):
         verdicts = registry.rank(item.request, device, item.forced, item.quantize)
         route = next((x.route for x in verdicts if x.missing is None), None)
@@ -122,6 +126,15 @@ def build_all(
             continue
         copies = tuple(step.argument for step in route.staging.steps) if route.staging else ()
         jobs[route.backend, route.offer.kernel].setdefault((str(route.offer.schedule), copies), item)
+        if item.beside and isinstance(item.request, QuantizeRequest):
+            offer = joint_offer((item.request, item.beside), device)
+            if offer:
+                shared.setdefault((route.backend, offer.kernel), offer)
+
+    def build_shared(name: str, kernel: Hashable) -> list[Warmed]:
+        with current(device):
+            shared[name, kernel].build()
+        return [Warmed(name, str(kernel))]
 
     def build(name: str, kernel: Hashable) -> list[Warmed]:
         if isinstance(backend := registry.backends()[name], CompilesAhead):
@@ -135,8 +148,8 @@ def build_all(
 
     pool = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, MOST_WORKERS))
     try:
-        done = as_completed([pool.submit(build, *job) for job in jobs])
-        bar = tqdm(done, "compiling", len(jobs), unit="kernel", disable=not progress)
+        futures = [pool.submit(build, *x) for x in jobs] + [pool.submit(build_shared, *x) for x in shared]
+        bar = tqdm(as_completed(futures), "compiling", len(futures), unit="kernel", disable=not progress)
         return sorted({warmed for future in bar for warmed in future.result()})
     finally:
         pool.shutdown(cancel_futures=True)

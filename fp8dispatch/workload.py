@@ -30,6 +30,7 @@ class Work(NamedTuple):
     request: Request
     forced: str | None = None  # its backend
     quantize: QuantizeRequest | None = None  # of a GEMM's `a`, which the GEMM may take over
+    beside: QuantizeRequest | None = None  # a quantizer that may share this one's launches
 
 
 class Frozen(NamedTuple):
@@ -87,10 +88,13 @@ class Trained(NamedTuple):
         grad8_t, x8_t = product(grad.t(), x.t(), config.grad_weight)
         if w8_t and w8_t.block == (WHOLE, WHOLE) and shares_weight(config) and not config.save_weight:
             w8_t = replace(w8_t, preset=STATIC)  # backward reuses the scale of forward
-        weights = [(w8, w8_t)] if config.save_weight else [(w8, None), (None, w8_t)]
-        for plain, transposed in [(x8, x8_t), (grad8, grad8_t), *weights]:
-            if both := replace(plain, transposed=transposed) if plain else transposed:
-                yield Work(both)
+        in_forward, in_backward = (w8_t, None) if config.save_weight else (None, w8_t)
+        for tokens, of_weight in ((x8, x8_t), (w8, in_forward)), ((grad8, grad8_t), (None, in_backward)):
+            first, second = (replace(a, transposed=b) if a else b for a, b in (tokens, of_weight))
+            if first:
+                yield Work(first, beside=second)
+            if second:
+                yield Work(second)
         for a, b, gemm, dtype, bias in (
             (x8, w8, config.forward, self.out_dtype, self.bias),
             (grad8, w8_t, config.grad_input, self.a_dtype, None),

@@ -56,6 +56,22 @@ def test_it_plans_the_very_requests_of_a_models_layers(built, monkeypatch, scali
     assert built and built <= planned(monkeypatch, layers, [43])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise", "blockwise"])
+def test_a_training_step_loads_no_kernel_of_ours_after_it(monkeypatch, scaling):
+    from fp8dispatch_backends.cutlass import driver
+
+    loaded, load = set(), driver.load
+    monkeypatch.setattr(driver, "load", lambda program, *rest: loaded.add(program) or load(program, *rest))
+    layers = to_fp8_training(model(), scaling)
+    warmup(layers, [47], progress=False)
+    ahead = set(loaded)
+    loaded.clear()
+    result = layers(torch.ones(47, 256, dtype=BF16, device=DEVICE, requires_grad=True))
+    result.backward(torch.ones_like(result))
+    assert loaded and loaded <= ahead
+
+
 def test_shapes_and_an_unconverted_model_plan_a_plain_call(built, monkeypatch):
     weight = quantize(torch.ones(144, 384, device=DEVICE), (128, 128))
     built.clear()

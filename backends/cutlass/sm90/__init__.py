@@ -16,7 +16,7 @@ from fp8dispatch_backends.cutlass.sm90.kernel import MOST_GROUPS, TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import candidates
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
-HOST_US = 11.0
+HOST_US = 10.0
 LARGEST = 2**31 - 1024  # coordinates and scale strides are 32-bit, and a tile may reach past the edge
 
 

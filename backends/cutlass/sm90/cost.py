@@ -65,33 +65,35 @@ class Extras(NamedTuple):
     idle_memory: float = 0  # the share of idle SMs' bandwidth that the busy ones cannot use
     counter: float = 0  # zeroing it, for tiles on demand; an estimate
     balance: float = 0  # the share of the time that they save on uneven groups
+    unshared: float = 0  # the share that loads without multicast cost a long kernel, under the power limit
 
 
 LOOPS = {
-    "fast": Loop(0.226, 0.035, 0.0825),
-    "promoted": Loop(0.22, 0.0513, 0.0775),
-    "blocks": Loop(0.275, 0.0, 0.0902),
+    "fast": Loop(0.227, 0.0355, 0.0804),
+    "promoted": Loop(0.22, 0.0507, 0.0773),
+    "blocks": Loop(0.276, 0.0, 0.0906),
     "groups": Loop(0.36, 0.0135, 0.09),
 }
-STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.152, 0.0758, 0.0593)}
-TILED = Fit(1.57, 0.187, 0.487, 1.1, 0.0675, 0.365, 0.926, 0, 0.251, 12.2)
-STREAM = Fit(1.59, 0.218, 0.0116, 2.26, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
+STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.14, 0.0758, 0.0593)}
+TILED = Fit(1.62, 0.164, 0.42, 1.09, 0.0675, 0.362, 0.938, 0, 0.239, 11.0)
+STREAM = Fit(1.34, 0.213, 0.0166, 3.63, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
 TILED_EXTRAS = Extras(
-    per_scale=0.0031,
+    per_scale=0.0028,
     per_column=0.001,
-    third_warpgroup=0.013,
-    multicast=0.0074,
-    swapped=0.0216,
-    swapped_split=0.0408,
-    narrow_box=0.0463,
+    third_warpgroup=0.0128,
+    multicast=0.007,
+    swapped=0.0238,
+    swapped_split=0.0367,
+    narrow_box=0.0403,
     by_lanes=2.5,
-    exchange=0.368,
-    per_sender=0.597,
-    idle_memory=0.332,
+    exchange=0.75,
+    per_sender=0.337,
+    idle_memory=0.357,
     counter=2.5,
     balance=0.02,
+    unshared=0.015,
 )
-STREAM_EXTRAS = Extras(reread=0.0354)
+STREAM_EXTRAS = Extras(reread=0.0291)
 
 
 def usable_processors(processors: int, cluster: int) -> int:
@@ -142,6 +144,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     computing = waves * (ceil_div(k, TILE_K * splits) * per_block + epilogue)
     if schedule.on_demand and kernel.warpgroups > 1:
         computing *= 1 - extra.balance
+    computing *= 1 + extra.unshared * (sharing == 1) * (1 - 1 / waves)
     reading = traffic * (1 + extra.idle_memory * (1 - load)) / (fit.memory_efficiency * bandwidth)
     once = fit.fixed + fit.scales * bool(kernel.granule) + fit.cluster * math.log2(sharing * splits)
     once += extra.exchange * (splits > 1) + extra.per_sender * area * (splits - 1)

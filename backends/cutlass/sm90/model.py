@@ -98,6 +98,7 @@ def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kern
 
 def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator[Schedule]:
     tile, stages, blocks = kernel.tile, kernel.memory.stages, ceil_div(problem.k, TILE_K)
+    is_small = problem.m * problem.n < 64 * 64 * problem.processors  # else small tiles fill the GPU unsplit
     for swapped in (False, True) if kernel.may_swap else (False,):
         order = -1 if swapped else 1
         height, width = (tile.p, tile.q)[::order]  # along M and N
@@ -113,17 +114,16 @@ def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator
             if across >= cluster[1]:
                 cluster_p, cluster_q = cluster[::order]
                 yield Schedule(stages, cluster_p=cluster_p, cluster_q=cluster_q, swapped=swapped)
-        for splits in (2, 3, 4) if kernel.may_split else ():
+        for splits in (2, 3, 4) if kernel.may_split and is_small else ():
             room = (SHARED_BYTES - kernel.shared_bytes(0, splits)) // kernel.stage_bytes
-            if room >= 3 and _splits_fit(problem, blocks, splits, down * across):
+            if room >= 4 and _splits_fit(problem, blocks, splits, down * across):
                 yield Schedule(min(stages, room), splits=splits, swapped=swapped)
 
 
 def _splits_fit(problem: Problem, blocks: int, splits: int, tiles: int) -> bool:
     """Whether all clusters run at once, and each of their blocks has some of K."""
-    at_once = tiles * splits <= usable_processors(problem.processors, 2 if splits == 2 else 4) - 3 * (
-        splits == 3
-    )
+    # The partitions may hold one cluster of three less than their SMs suggest.
+    at_once = tiles * splits <= usable_processors(problem.processors, splits) - 3 * (splits == 3)
     return at_once and ceil_div(blocks, splits) * (splits - 1) < blocks
 
 
