@@ -56,6 +56,8 @@ def check(variant, target, folder, instruction=None):
     if target.startswith("sm"):
         assert ("cp.async.bulk.tensor" if variant.tile.tma else "cp.async.cg") in assembly, variant
     assert "tt.fp_to_fp" not in ir, f"{variant}: operands must reach the tensor cores unconverted"
+    if variant.tile.pair:
+        assert "{pendings = 2" in ir, f"{variant}: both products must run on while the loads are issued"
     loop = ir[ir.index("scf.for") : ir.index("scf.yield")]
     assert ("arith.addf" in loop) == variant.promote, f"{variant}: promotion is an addition in the loop"
 

@@ -60,6 +60,9 @@ def every_hopper_tile():
     ]
     for case in cases:
         run_every_route("hopper", Problem(case, CPU), note)
+    planning.FEWEST_REUSES, planning.WORTH_TRANSPOSING = 1, {1: 1, 2: 1}
+    for scaling in ("blockwise", "groupwise"):
+        assert run_every_route("hopper", Problem(Case(70, 136, 400, scaling), CPU))
     assert seen == {(x, split) for x in planning.HOPPER_TILES for split in (False, not x.twin)}
 
 

@@ -57,6 +57,25 @@ def test_both_operands_come_in_a_form_that_the_gpu_multiplies(target, formats, t
     assert kernel.a_type == kernel.b_type == types
 
 
+@pytest.mark.parametrize(
+    ("case", "copied"),
+    [
+        (Case(4096, 4096, 8192, "groupwise"), ["scale_a", "scale_b"]),
+        (Case(8192, 8192, 8192, "blockwise"), ["scale_a"]),
+        (Case(8192, 8192, 8192, "rowwise"), []),
+        (Case(512, 512, 512, "groupwise"), []),
+        (Case(16, 2**17, 2**16, "blockwise"), []),
+    ],
+    ids=str,
+)
+def test_scales_of_rows_are_transposed_for_large_products(case, copied):
+    # Either layout of a grid may come first, so both are tried.
+    stagings = [best(replace(case, vectors=layout)).staging for layout in ("packed", "transposed")]
+    assert sorted(note for x in stagings for note in x.notes) == [f"rearranges {x}" for x in copied]
+    for staging in stagings:
+        assert all(getattr(staging.inner, name[-1]).scale.strides[0] == 1 for name in copied)
+
+
 def test_a_cpu_and_sizes_past_32_bits_are_declined():
     assert not routes_of("triton", Case(1, 1, 1), "cpu")
     assert not routes_of("triton", Case(2**31, 1, 16), "sm90")

@@ -56,6 +56,7 @@ class Triton(Backend):
             device.formats if native and not self.interpreted else (torch.bfloat16,),
             alignment=ALIGNED,
             multiples=(1, 1, ALIGNED),
+            grids=planning.grids(request),
             number_scales=True,
             outputs=(torch.float16, torch.float32, *FP8) if self.interpreted else WIDE + FP8,
             group_axes=("m", "k"),

@@ -18,14 +18,29 @@ def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bounds(offsets: tl.tensor, group: tl.tensor, count: tl.tensor, size: tl.tensor) -> tl.tuple:
+def uniform(value: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """A number that all threads agree on, in a form from which the assembler can tell that they do.
+
+    Otherwise it keeps the main loop's counters and descriptors in each thread's registers, and spills.
+    """
+    if V.tile.tma and not V.interpreted:
+        value = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], tl.int32, True, 1
+        )
+    return value
+
+
+@triton.jit
+def bounds(
+    offsets: tl.tensor, group: tl.tensor, count: tl.tensor, size: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
     """Where a group starts and ends. The group after the last one ends at `size`."""
     start = 0
     for first in range(0, group, CHUNK):
         earlier = first + tl.arange(0, CHUNK)
         start = tl.maximum(start, tl.max(tl.load(offsets + earlier, earlier < group, 0)))
     end = tl.maximum(start, tl.load(offsets + group, group < count, size))
-    return tl.minimum(start, size), tl.minimum(end, size)
+    return uniform(tl.minimum(start, size), V), uniform(tl.minimum(end, size), V)
 
 
 @triton.jit
@@ -83,9 +98,10 @@ def grouped_gemm(
         gdc_wait()  # the previous kernel may still be writing any of the inputs
     if V.groups == "m":
         group, before = find_group(offsets, steps.groups, result.m, tl.program_id(0) // across, V.tile.m)
+        group, before = uniform(group, V), uniform(before, V)
         if group > steps.groups:
             return
-        first, end = bounds(offsets, group, steps.groups, result.m)
+        first, end = bounds(offsets, group, steps.groups, result.m, V)
         top, left = tile_origin(tl.program_id(0) - before * across, end - first, result.n, V)
         top, start, stop = first + top, 0, depth.k
         if group == steps.groups:
@@ -96,7 +112,7 @@ def grouped_gemm(
         per_group = tl.cdiv(result.m, V.tile.m) * across
         group, end = tl.program_id(0) // per_group, result.m
         top, left = tile_origin(tl.program_id(0) % per_group, result.m, result.n, V)
-        start, stop = bounds(offsets, group, steps.groups, depth.k)
+        start, stop = bounds(offsets, group, steps.groups, depth.k, V)
 
     wide = group.to(tl.int64)
     if V.tile.tma:

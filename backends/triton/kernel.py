@@ -76,28 +76,42 @@ def final_scales(scale: tl.tuple, first: tl.tensor, count: tl.tensor, ROWS: tl.c
 
 
 @triton.jit
-def multiply_add(
-    sums: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    left_scales: tl.tensor,
-    right_scales: tl.tensor,
-    V: tl.constexpr,
+def multiply(x: tl.tensor, w: tl.tensor, sums: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """One step's product on the tensor cores, added to `sums` unless that is None."""
+    # Without a stated limit, Triton would fold a promotion back into the tensor cores' accumulator.
+    LIMIT: tl.constexpr = V.depth if V.promote else None
+    if V.tile.swap:
+        product = tl.dot(w, x.T, sums, max_num_imprecise_acc=LIMIT)
+    else:
+        product = tl.dot(x, w.T, sums, max_num_imprecise_acc=LIMIT)
+    return product
+
+
+@triton.jit
+def promote(
+    sums: tl.tensor, part: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """Add one step's product to `sums`. A side's scales are None if they wait for the epilogue."""
+    X_AXIS: tl.constexpr = 0 if V.tile.swap else 1
+    if V.a_scales > 1 and V.b_scales > 1:  # their outer product would take as many registers as the tile
+        part = part * x_scales.expand_dims(X_AXIS) * w_scales.expand_dims(1 - X_AXIS)
+    elif x_scales is not None and w_scales is not None:
+        part *= x_scales.expand_dims(X_AXIS) * w_scales.expand_dims(1 - X_AXIS)
+    elif x_scales is not None:
+        part *= x_scales.expand_dims(X_AXIS)
+    elif w_scales is not None:
+        part *= w_scales.expand_dims(1 - X_AXIS)
+    return sums + part
+
+
+@triton.jit
+def multiply_add(
+    sums: tl.tensor, x: tl.tensor, w: tl.tensor, x_scales: tl.tensor, w_scales: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     if V.promote:
-        # Without a stated limit, Triton would fold the addition back into the tensor cores' accumulator.
-        part = tl.dot(left, right.T, max_num_imprecise_acc=V.depth)
-        if V.a_scales == 0 and V.b_scales == 0:
-            sums += part
-        elif right_scales is None:
-            sums += part * left_scales[:, None]
-        elif left_scales is None:
-            sums += part * right_scales[None, :]
-        else:
-            sums += part * (left_scales[:, None] * right_scales[None, :])
+        sums = promote(sums, multiply(x, w, None, V), x_scales, w_scales, V)
     else:
-        sums = tl.dot(left, right.T, sums)
+        sums = multiply(x, w, sums, V)
     return sums
 
 
@@ -190,25 +204,47 @@ def compute_tile(
     column_scales = None if V.b_scales else final_scales(scale_b, left, n, COLUMNS)
     bias = load_bias(targets[0], left + tl.arange(0, COLUMNS), result)
 
+    first_part, second_part = sums, sums
+
     # Stating the stages on the loop has the scales prefetched too, not only the operands.
-    for position in tl.range(start, stop, V.depth, num_stages=V.tile.stages):
+    for position in tl.range(start, stop, V.depth * (1 + V.tile.pair), num_stages=V.tile.stages):
         x = load_operand(a, depth.a_pitch, top, m, position, k, ROWS, V)
         w = load_operand(b, depth.b_pitch, b_top + left, b_top + n, position, k, COLUMNS, V)
         x_scales = load_scales(scale_a, top, m, position, V.a_scales) if V.a_scales else None
         w_scales = load_scales(scale_b, left, n, position, V.b_scales) if V.b_scales else None
-        if V.tile.twin:
+        if V.tile.pair:
+            later = position + V.depth
+            x2 = load_operand(a, depth.a_pitch, top, m, later, k, ROWS, V)
+            w2 = load_operand(b, depth.b_pitch, b_top + left, b_top + n, later, k, COLUMNS, V)
+            within = tl.minimum(later, k - 1)
+            x2_scales = load_scales(scale_a, top, m, within, V.a_scales) if V.a_scales else None
+            w2_scales = load_scales(scale_b, left, n, within, V.b_scales) if V.b_scales else None
+            # Triton waits for a product at once, unless only branches use it and it outlives the loop.
+            # So both run while the next loads are issued. The first branch is always taken.
+            first_part, second_part = multiply(x, w, None, V), multiply(x2, w2, None, V)
+            if top < m:
+                sums = promote(sums, first_part, x_scales, w_scales, V)
+            if later < stop:
+                sums = promote(sums, second_part, x2_scales, w2_scales, V)
+        elif V.tile.twin and V.a_scales + V.b_scales > 0 and V.b_scales <= 1:
+            # Triton issues the next loads before these branches, which gives the scales longer to arrive.
+            # They also keep the second product from starting while the first holds its registers.
             y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
             y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
-            # The first half always has rows. Its branch keeps the assembler from starting the second
-            # product while the first still holds its registers.
-            if not V.promote or top < m:
+            if top < m:
                 sums = multiply_add(sums, x, w, x_scales, w_scales, V)
-            if not V.promote or top + ROWS < m:
+            if top + ROWS < m:
                 twin_sums = multiply_add(twin_sums, y, w, y_scales, w_scales, V)
-        elif V.tile.swap:
-            sums = multiply_add(sums, w, x, w_scales, x_scales, V)
         else:
             sums = multiply_add(sums, x, w, x_scales, w_scales, V)
+            if V.tile.twin:
+                # Loaded this late it gets a wait of its own, which keeps the assembler from starting the
+                # second product while the first still holds its registers.
+                y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
+                y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
+                twin_sums = multiply_add(twin_sums, y, w, y_scales, w_scales, V)
+    if V.tile.pair and top >= m:  # never, but it has the products outlive the loop
+        sums = first_part + second_part
 
     if V.out.overlap:
         gdc_launch_dependents()

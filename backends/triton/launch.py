@@ -94,6 +94,11 @@ def bind(request: GemmRequest, device: Device, variant: Variant, schedule: Sched
     return launch
 
 
+class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Skip the checks on each call. The plan's needs and its key already cover them."""
+
+
 def _describer(data: Layout, rows: int, depth: int) -> Callable[[torch.Tensor], TensorDescriptor]:
     shape, strides, box = list(data.shape), list(data.strides), [rows, depth]
-    return lambda tensor: TensorDescriptor(tensor, shape, strides, box)
+    return lambda tensor: _Descriptor(tensor, shape, strides, box)

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from fp8dispatch.backend import GridNeeds
 from fp8dispatch.device import KIB, Device
 from fp8dispatch.formats import FP8
 from fp8dispatch.grid import WHOLE
@@ -19,14 +20,15 @@ from fp8dispatch_backends.triton.variant import (
 )
 
 HOPPER_TILES = (
-    Tile(16, 64, warps=4, stages=10, swap=True),
     Tile(16, 64, warps=4, stages=5, swap=True),
-    Tile(32, 64, warps=4, stages=6, swap=True),
+    Tile(16, 64, warps=4, stages=5, swap=True, pair=True),
+    Tile(32, 64, warps=4, stages=4, swap=True, pair=True),
     Tile(64, 64, warps=4, stages=6),
-    Tile(64, 64, warps=4, stages=6, tma=True),
+    Tile(64, 64, warps=4, stages=5, pair=True, tma=True),
+    Tile(64, 64, warps=4, stages=3, pair=True, tma=True),  # two fit a multiprocessor
+    Tile(64, 128, warps=4, stages=4, pair=True, tma=True),
     Tile(64, 128, warps=4, stages=4, tma=True),
-    Tile(64, 128, warps=4, stages=3, tma=True),  # three fit a multiprocessor
-    Tile(128, 128, warps=8, stages=5, tma=True),
+    Tile(64, 128, warps=4, stages=3, tma=True),  # three fit
     Tile(128, 128, warps=4, stages=3, twin=True, tma=True),
     Tile(128, 256, warps=8, stages=4, tma=True),
 )
@@ -37,36 +39,40 @@ PORTABLE_TILES = (
     Tile(128, 128, warps=8, stages=4),
 )
 AMD_STAGES = 2  # its loads pass through registers, which hold no more
-MOST_SCALED_STAGES = 6  # with scales in the main loop, a deeper pipeline is slower
 SPLITS = (2, 3, 4, 6, 8, 12, 16)
 FEWEST_STEPS_PER_SPLIT = 4
 FULL_ROWS = 64  # of one product on the tensor cores; lower tiles are for requests with fewer rows
 SCRATCH_BYTES = 1 * KIB  # of shared memory, for barriers and alignment
 INTERPRETER_MEMORY = 256 * KIB
 REGISTERS = 65536  # of one multiprocessor
+# The multiply-adds from which a transposing copy of the scales pays, if one side or both have one a row.
+WORTH_TRANSPOSING = {1: 2**36, 2: 2**33}
+FEWEST_REUSES = 512  # rows or columns of the result that share each scale of such a copy
 OTHER_REGISTERS = 40  # that a thread needs besides its sums
 
 # Fitted to an H100's times, in microseconds. Elsewhere they only rank this backend's own tiles.
-LAUNCH_US = 1.9
-TILE_US = 0.63  # filling the pipeline
-TMA_STEP_US = 0.031  # the waits of one step, which other programs on the multiprocessor can fill
-LOAD_STEP_US = 0.054  # the same without TMA
-SCALED_STEP_US = 0.026  # more of them, where scales and operands queue for the same loads
-COLUMN_SCALES_FACTOR = 1.8  # on a step that holds a scale for every column
-SPLIT_US = 0.99  # the second kernel
-FLOPS_PER_US = 4.4e7  # of one multiprocessor
-THROTTLING = 1.4  # how much slower the tensor cores get once a long kernel meets the power limit
-THROTTLING_US = 3.3
-PROMOTIONS_PER_US = 2.6e4  # fp32 additions of one warp
-TMA_BYTES_PER_US = 5.6e5  # from L2 into one multiprocessor
-LOAD_BYTES_PER_US = 4.0e5  # the same without TMA
-SCALE_LINES_PER_US = 2900.0  # cache lines from which one multiprocessor gathers scales
-STORE_BYTES_PER_US = 1.0e5
-PARTIAL_BYTES_PER_US = 2.5e6  # of the whole device, written and read again
-MEMORY_LATENCY_US = 0.3
+LAUNCH_US = 1.8
+TILE_US = 0.87  # filling the pipeline
+TMA_STEP_US = 0.016  # the waits of one step, which other programs on the multiprocessor can fill
+LOAD_STEP_US = 0.072  # the same without TMA
+SCALED_STEP_US = 0.029  # more of them, for the scales
+SWAPPED_SCALES_US = 0.0011  # the same for each row of a swapped tile, whose threads each load several
+PAIR_FACTOR = 0.74  # on the waits of steps that run in pairs
+COLUMN_SCALES_FACTOR = 1.4  # on a step that holds a scale for every column
+SPLIT_US = 1.1  # the second kernel
+FLOPS_PER_US = 3.3e7  # of one multiprocessor
+THROTTLING = 1.3  # how much slower the tensor cores get once a long kernel meets the power limit
+THROTTLING_US = 2.8
+PROMOTIONS_PER_US = 5.1e5  # fp32 additions of one warp
+TMA_BYTES_PER_US = 7.4e5  # from L2 into one multiprocessor
+LOAD_BYTES_PER_US = 3.2e5  # the same without TMA
+SCALE_LINES_PER_US = 3.3e3  # cache lines from which one multiprocessor gathers scales
+STORE_BYTES_PER_US = 1.1e5
+PARTIAL_BYTES_PER_US = 3.1e6  # of the whole device, written and read again
+MEMORY_LATENCY_US = 0.41
 MEMORY_EFFICIENCY = 0.83
-CORNER = 3.2  # the norm that stands for the longer of two times which mostly overlap
-HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 14.0, 9.0, 9.0
+CORNER = 3.3  # the norm that stands for the longer of two times which mostly overlap
+HOST_US, DESCRIPTORS_HOST_US, SPLIT_HOST_US = 14.0, 4.5, 8.0
 
 
 class Schedule(NamedTuple):
@@ -80,6 +86,24 @@ class Schedule(NamedTuple):
         return f"{self.tiles} tiles" + (f", K split {self.splits} ways" if self.splits > 1 else "")
 
 
+def grids(request: GemmRequest) -> tuple[GridNeeds, GridNeeds] | None:
+    """For a large product, scales that are contiguous across rows, so that a step reads whole cache lines."""
+    sides = request.a, request.b
+    by_row = [side.block[0] == 1 for side in sides]
+    if not (any(by_row) and all(side.block[1] for side in sides)):
+        return None
+    if (
+        min(request.m, request.n) < FEWEST_REUSES
+        or request.m * request.n * request.k < WORTH_TRANSPOSING[sum(by_row)]
+    ):
+        return None
+    a, b = (
+        GridNeeds(side.block, k_contiguous=not rows and side.scale is not None and side.scale.strides[1] == 1)
+        for side, rows in zip(sides, by_row, strict=True)
+    )
+    return a, b
+
+
 def tiles(request: GemmRequest, device: Device) -> list[Tile]:
     """The tiles that the device can hold and that are neither far too large nor far too small."""
     table = HOPPER_TILES if device.arch == "sm90" else PORTABLE_TILES
@@ -88,8 +112,7 @@ def tiles(request: GemmRequest, device: Device) -> list[Tile]:
     found = []
     for tile in table:
         wasteful = (tile.m > 16 and tile.m >= 2 * request.m) or (tile.n > 64 and tile.n >= 2 * request.n)
-        too_deep = request.k_block and tile.stages > MOST_SCALED_STAGES
-        if tile.m < lowest or wasteful or too_deep or not _fits_registers(request, device, tile):
+        if tile.m < lowest or wasteful or not _fits_registers(request, device, tile):
             continue
         buffers = (shared_memory - SCRATCH_BYTES) // _stage_bytes(request, tile)
         # Tensor cores that read from registers need no buffer for the stage that they are working on.
@@ -137,9 +160,11 @@ def _wave_us(request: GemmRequest, tile: Tile, schedule: Schedule, programs: int
     products = 2 * area * depth * size / FLOPS_PER_US
     loads = (rows + tile.n) * depth * size / (TMA_BYTES_PER_US if tile.tma else LOAD_BYTES_PER_US)
     scales = (_scale_lines(request.a, rows) + _scale_lines(request.b, tile.n)) / SCALE_LINES_PER_US
-    waits = TMA_STEP_US if tile.tma else LOAD_STEP_US + SCALED_STEP_US * bool(request.k_block)
-    alone = waits + products + promotes(request) * area / tile.warps / PROMOTIONS_PER_US
-    latency = MEMORY_LATENCY_US / (tile.stages - 1)
+    waits = TMA_STEP_US if tile.tma else LOAD_STEP_US
+    waits += bool(request.k_block) * (SWAPPED_SCALES_US * tile.m if tile.swap else SCALED_STEP_US)
+    promotion = promotes(request, tile) * area / tile.warps / PROMOTIONS_PER_US
+    alone = (waits + scales) * (PAIR_FACTOR if tile.pair else 1) + products + promotion
+    latency = MEMORY_LATENCY_US / ((tile.stages - 1) * (1 + tile.pair))
     step = _overlapped(alone, latency, programs * (products + loads + scales))
     step *= COLUMN_SCALES_FACTOR if _scales_columns(request, tile) and not tile.swap else 1
     out_size = 4 if schedule.splits > 1 else request.out.dtype.itemsize * (1 + request.accumulate)
@@ -165,12 +190,16 @@ def _scale_lines(side: Operand, rows: int) -> float:
 
 def _stage_bytes(request: GemmRequest, tile: Tile) -> int:
     scale_bytes = 4 if request.k_block else 0
-    return (tile.m + tile.n) * (step_depth(request) * request.a.data.dtype.itemsize + scale_bytes)
+    return (
+        (1 + tile.pair)
+        * (tile.m + tile.n)
+        * (step_depth(request) * request.a.data.dtype.itemsize + scale_bytes)
+    )
 
 
 def _sum_registers(request: GemmRequest, tile: Tile) -> int:
     """What one thread holds of the sums and of a step's partial sums."""
-    return (tile.m + promotes(request) * tile.a_rows) * tile.n // (32 * tile.warps)
+    return (tile.m + (promotes(request, tile) + tile.pair) * tile.a_rows) * tile.n // (32 * tile.warps)
 
 
 def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
@@ -181,6 +210,8 @@ def _fits_registers(request: GemmRequest, device: Device, tile: Tile) -> bool:
         return False
     limit = 192
     if _scales_columns(request, tile):
+        if tile.twin:
+            return not request.groups  # it has no register left for a group's bounds
         limit = 128 if device.arch == "sm90" else 64
     return _sum_registers(request, tile) <= limit
 

@@ -35,6 +35,7 @@ class Tile:
     swap: bool = False  # `b` is the left operand, since the tensor cores' right one may be narrow
     twin: bool = False  # two halves along M take turns, so only half a tile of partial sums is ever live
     tma: bool = False
+    pair: bool = False  # two steps along K run at once, for programs too few to fill each other's waits
 
     @property
     def a_rows(self) -> int:
@@ -42,7 +43,7 @@ class Tile:
         return self.m // 2 if self.twin else self.m
 
     def __str__(self) -> str:
-        flags = "".join(f", {flag}" for flag in ("swap", "twin", "tma") if getattr(self, flag))
+        flags = "".join(f", {flag}" for flag in ("swap", "twin", "tma", "pair") if getattr(self, flag))
         return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages{flags}"
 
 
@@ -144,8 +145,8 @@ def store_vector(request: GemmRequest) -> int:
     return vector if request.n % vector == 0 and request.out.rows_aligned(ALIGNED) else 1
 
 
-def promotes(request: GemmRequest) -> bool:
-    return bool(request.k_block) or not request.fast_accum
+def promotes(request: GemmRequest, tile: Tile) -> bool:
+    return bool(request.k_block) or not request.fast_accum or tile.pair
 
 
 def variant(request: GemmRequest, device: Device, tile: Tile, interpreted: bool = False) -> Variant:
@@ -156,7 +157,7 @@ def variant(request: GemmRequest, device: Device, tile: Tile, interpreted: bool 
         TYPE_NAMES[request.b.data.dtype],
         _scales_per_step(request.a, tile.a_rows),
         _scales_per_step(request.b, tile.n),
-        promote=promotes(request),
+        promote=promotes(request, tile),
         interpreted=interpreted,
         out=_output(request, overlap=device.arch == "sm90" and not interpreted),
         groups=request.groups.axis if request.groups else "",
@@ -186,7 +187,7 @@ def _scales_per_step(side: Operand, rows: int) -> int:
 
 def _output(request: GemmRequest, overlap: bool) -> Output:
     dtype, vector = request.out.dtype, store_vector(request)
-    strip = 16 if vector == 1 else 64 if dtype.itemsize == 2 else 32
+    strip = 16 if vector == 1 else 256 if dtype.itemsize == 2 else 32
     if dtype not in FP8:
         return Output(TYPE_NAMES[dtype], vector, strip, overlap)
     info, mantissa_bits = torch.finfo(dtype), 3 if "e4m3" in str(dtype) else 2
