@@ -226,7 +226,9 @@ def compute_tile(
                 sums = promote(sums, first_part, x_scales, w_scales, V)
             if later < stop:
                 sums = promote(sums, second_part, x2_scales, w2_scales, V)
-        elif V.tile.branch:
+        elif V.tile.twin and V.a_scales + V.b_scales > 0 and V.b_scales <= 1:
+            # Triton issues the next loads before these branches, which gives the scales longer to arrive.
+            # They also keep the second product from starting while the first holds its registers.
             y = load_operand(a, depth.a_pitch, top + ROWS, m, position, k, ROWS, V)
             y_scales = load_scales(scale_a, top + ROWS, m, position, V.a_scales) if V.a_scales else None
             if top < m:

@@ -35,8 +35,7 @@ class Tile:
     swap: bool = False  # `b` is the left operand, since the tensor cores' right one may be narrow
     twin: bool = False  # two halves along M take turns, so only half a tile of partial sums is ever live
     tma: bool = False
-    pair: bool = False  # two steps along K run at once, for a program that has its multiprocessor to itself
-    branch: bool = False
+    pair: bool = False  # two steps along K run at once, for programs too few to fill each other's waits
 
     @property
     def a_rows(self) -> int:
@@ -44,9 +43,7 @@ class Tile:
         return self.m // 2 if self.twin else self.m
 
     def __str__(self) -> str:
-        flags = "".join(
-            f", {flag}" for flag in ("swap", "twin", "tma", "pair", "branch") if getattr(self, flag)
-        )
+        flags = "".join(f", {flag}" for flag in ("swap", "twin", "tma", "pair") if getattr(self, flag))
         return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages{flags}"
 
 
