@@ -94,7 +94,7 @@ def bind(request: GemmRequest, device: Device, variant: Variant, schedule: Sched
     return launch
 
 
-class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Skip the checks on each call. The plan's needs and its key already cover them."""
 
