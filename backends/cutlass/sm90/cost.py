@@ -1,8 +1,8 @@
 """How long the SM90 kernels take: a model of a shape's bytes, waves and latencies.
 
 The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2: the tiled kernel's on
-some 1,100 shapes, over which the choice is 1.2% slower than the best offer as a geometric mean. The "groups" loop
-rests on three weight gradients only. Times are microseconds.
+some 1,100 shapes, over which the choice is 1.2% slower than the best offer as a geometric mean.
+The "groups" loop rests on three weight gradients only. Times are microseconds.
 """
 
 import math
