@@ -100,14 +100,14 @@ def compiled_fp8_all_gather(mesh):
 
 def resharding_frees_the_weight(mesh):
     for options in ({"save_weight": True}, {"fp8_all_gather": True}):
-        model = sharded(mesh, replace(LinearConfig.from_recipe("tensorwise"), **options), 256, 384, 256)
+        model = sharded(mesh, replace(LinearConfig.from_recipe("tensorwise"), **options), 512, 768, 512)
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x, saved=saved: saved.append(x) or x, lambda x: x
         ):
-            y = model(batch(mesh, 0, 4, 256).requires_grad_())
+            y = model(batch(mesh, 0, 4, 512).requires_grad_())
         held = [getattr(x, "fp8", x).untyped_storage().nbytes() for x in saved]
-        assert 0 < sum(held) < 256 * 384 / mesh.size() / 2, held
+        assert 0 < sum(held) < 512 * 768 / mesh.size() / 2, held
         y.sum().backward()
 
 

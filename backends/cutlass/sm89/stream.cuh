@@ -66,7 +66,10 @@ struct Fragments {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) stream(const __grid_constant__ Params x) {
+// 0 leaves the registers to the assembler, which for the smallest tile with the most scales would spill.
+constexpr int kLeastResident = kSpans == 4 && kSlabs * kStrips == 1;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastResident) stream(const __grid_constant__ Params x) {
   extern __shared__ __align__(128) char shared[];
   int warp = threadIdx.x / 32;
   Corner corner = tile_corner(x);
