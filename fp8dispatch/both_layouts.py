@@ -94,8 +94,8 @@ def _request(
     given: Signature,
     plain: Cast | None,
     transposed: Cast | None,
-    is_amax: bool = False,
-    power_of_two: bool = False,
+    is_amax: bool,
+    power_of_two: bool,
 ) -> tuple[QuantizeRequest, Device, Callable[[Any], Any] | None]:
     """The checked request, its device, and the conversion that its preset needs first, if any."""
     spec = tensor_argument("x", from_signature(source), WIDE)

@@ -23,6 +23,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def next_power_of_two(value: int) -> int:
+    """The least one that is no smaller."""
+    return 1 << (value - 1).bit_length()
+
+
 class Spec(NamedTuple):
     """A caller's tensor of any rank. Its sizes are symbolic under `torch.compile`."""
 

@@ -7,7 +7,7 @@ from fp8dispatch.conversion import SECTOR, QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.formats import FP8
 from fp8dispatch.grid import WHOLE, Block
-from fp8dispatch.layout import Layout, ceil_div, round_up
+from fp8dispatch.layout import Layout, ceil_div, next_power_of_two, round_up
 from fp8dispatch_backends.cutlass.convert.job import (
     BYTES_PER_US_OF_PROCESSOR,
     CHUNK,
@@ -91,11 +91,11 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
         lanes = width // (CHUNK * chunks)
     else:
         in_row = ceil_div(columns, CHUNK * (max(columns // PRESET_COLUMNS, 1) if preset else 1))
-        chunks = min(chunks, _power_of_two(ceil_div(in_row, WARP)))
-        chunks = max(chunks, min(_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
+        chunks = min(chunks, next_power_of_two(ceil_div(in_row, WARP)))
+        chunks = max(chunks, min(next_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
         lanes = ceil_div(in_row, chunks)
         alone = not shared and (lanes > WARP or result.through_line)
-        lanes = _whole_warps(lanes, device) if alone else _power_of_two(lanes)
+        lanes = _whole_warps(lanes, device) if alone else next_power_of_two(lanes)
     across = ceil_div(columns, lanes * chunks * CHUNK)
     threads = TILE_THREADS if shared else lanes if lanes > WARP else SEGMENT_THREADS * (1 + busy)
     if result.through_line:  # so no block may span two rows
@@ -110,7 +110,7 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
 def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
     """For one scale over a small, dense source."""
     rows, columns = source.shape
-    share = _power_of_two(ceil_div(rows * columns, SCANNING_BLOCKS * CHUNK))  # a block's chunks
+    share = next_power_of_two(ceil_div(rows * columns, SCANNING_BLOCKS * CHUNK))  # a block's chunks
     peers = most_peers(device) if source.nbytes > SCANNED_ALONE else 1
     lanes = min(max(share, SEGMENT_THREADS), LANES) if peers > 1 else LANES
     lanes = min(lanes, _whole_warps(ceil_div(columns, CHUNK), device))
@@ -123,7 +123,7 @@ def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
 def _segments(
     source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scanners: int = 0
 ) -> Task:
-    line = max(_power_of_two(threads), TILE_THREADS) * chunks * CHUNK if result.through_line else 0
+    line = max(next_power_of_two(threads), TILE_THREADS) * chunks * CHUNK if result.through_line else 0
     count = ceil_div(source.shape[0] * across * lanes, threads)
     fields = divisor_fields(across) | {"lanes": lanes}
     arguments = result.code(), chunks, scanners, line
@@ -136,7 +136,7 @@ def scale_blocks(source: Layout, result: Result, device: Device) -> Task | None:
     if min(height, width) <= 1 or result.transposed or result.request.preset or not result.aligned:
         return None
     lanes, rows = width // CHUNK, min(height, source.shape[0])
-    chunks = _power_of_two(ceil_div(rows * lanes, TILE_THREADS))
+    chunks = next_power_of_two(ceil_div(rows * lanes, TILE_THREADS))
     chunks = min(chunks, (16 if in_whole_chunks(source) else 8) // source.dtype.itemsize)
     threads, count = round_up(ceil_div(rows, chunks) * lanes, WAVE), down * across
     arguments, fields, brief = (result.code(), chunks), divisor_fields(across), count <= device.processors
@@ -148,7 +148,7 @@ def strips(source: Layout, result: Result, device: Device) -> Task | None:
     if result.block != COLUMN or result.request.preset or not result.aligned:
         return None
     rows, columns = source.shape
-    down = _power_of_two(ceil_div(rows, CHUNK))
+    down = next_power_of_two(ceil_div(rows, CHUNK))
     # A strip is a line wide, unless a block holds more, or a cluster less.
     chunk_bytes = CHUNK * source.dtype.itemsize
     lanes = max(TILE_THREADS // down, LINE // chunk_bytes)
@@ -223,8 +223,3 @@ def _resident(source: Layout, lean: bool) -> int:
 
 def _traffic(source: Layout, results: int) -> int:
     return source.nbytes + results * math.prod(source.shape)
-
-
-def _power_of_two(value: int) -> int:
-    """The least one that is no smaller."""
-    return 1 << (value - 1).bit_length()

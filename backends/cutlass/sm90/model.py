@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from fp8dispatch.device import Device
-from fp8dispatch.layout import ALIGNED, ceil_div, round_up
+from fp8dispatch.layout import ALIGNED, ceil_div, next_power_of_two, round_up
 from fp8dispatch.request import GemmRequest, Groups
 from fp8dispatch_backends.cutlass.sm90.cost import Problem, time_us, usable_processors
 from fp8dispatch_backends.cutlass.sm90.kernel import SHARED_BYTES, TILE_K, Kernel, Tile, Variant, kernel_for
@@ -46,7 +46,7 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
     choices = list(_streamed(problem, variant))
     if 2 * request.m > STREAM_WIDTHS[-2]:
         # Similar weights share a set, so that a size that varies from call to call costs few searches.
-        weight = problem._replace(m=0, n=round_up(request.n, 64), k=1 << (request.k - 1).bit_length())
+        weight = problem._replace(m=0, n=round_up(request.n, 64), k=next_power_of_two(request.k))
         choices += [
             (x, y) for x in kernels_of_weight(weight, variant, MOST_TILED) for y in _tiled(problem, x)
         ]
@@ -97,7 +97,7 @@ def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kern
 
 
 def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator[Schedule]:
-    tile, stages, blocks = kernel.tile, kernel.memory.stages, ceil_div(problem.k, TILE_K)
+    tile, stages = kernel.tile, kernel.memory.stages
     is_small = problem.m * problem.n < 64 * 64 * problem.processors  # else small tiles fill the GPU unsplit
     for swapped in (False, True) if kernel.may_swap else (False,):
         order = -1 if swapped else 1
@@ -116,28 +116,32 @@ def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator
                 yield Schedule(stages, cluster_p=cluster_p, cluster_q=cluster_q, swapped=swapped)
         for splits in (2, 3, 4) if kernel.may_split and is_small else ():
             room = (SHARED_BYTES - kernel.shared_bytes(0, splits)) // kernel.stage_bytes
-            if room >= 4 and _splits_fit(problem, blocks, splits, down * across):
+            # The partitions may hold one cluster of three less than their SMs suggest.
+            at_once = usable_processors(problem.processors, splits) // splits - (splits == 3)
+            if room >= 4 and down * across <= at_once and _no_empty_split(problem, splits):
                 yield Schedule(min(stages, room), splits=splits, swapped=swapped)
 
 
-def _splits_fit(problem: Problem, blocks: int, splits: int, tiles: int) -> bool:
-    """Whether all clusters run at once, and each of their blocks has some of K."""
-    # The partitions may hold one cluster of three less than their SMs suggest.
-    at_once = tiles * splits <= usable_processors(problem.processors, splits) - 3 * (splits == 3)
-    return at_once and ceil_div(blocks, splits) * (splits - 1) < blocks
+def _no_empty_split(problem: Problem, splits: int) -> bool:
+    blocks = ceil_div(problem.k, TILE_K)
+    return ceil_div(blocks, splits) * (splits - 1) < blocks
+
+
+def _likely_divisions(problem: Problem, groups: Groups) -> Iterator[list[Problem]]:
+    """Even groups, and uneven ones where that matters. Each is a list of runs of groups of one size."""
+    if groups.axis == "k":
+        yield [problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]
+        return
+    used = min(groups.count, problem.m)
+    yield [problem._replace(m=ceil_div(problem.m, used), groups=used)]
+    busy = ceil_div(used, 8)  # as by Zipf's law, these have half of the rows, which matters past a tile
+    if used > 1 and problem.m > 2 * 64 * busy:
+        yield [problem._replace(m=ceil_div(problem.m, 2 * x), groups=x) for x in (busy, used - busy)]
 
 
 def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tuple[Kernel, Schedule, float]]:
-    """The sizes of the groups are on the device, so a time is the mean of an even case and an uneven one."""
-    if groups.axis == "k":
-        cases = [[problem._replace(k=ceil_div(problem.k, groups.count), groups=groups.count)]]
-    else:
-        used = min(groups.count, problem.m)
-        busy = ceil_div(used, 8)  # as by Zipf's law, these have half of the rows, which matters past a tile
-        shares = [[(1, used)], *[[(2, busy), (2, used - busy)]] * (used > 1 and problem.m > 2 * 64 * busy)]
-        cases = [
-            [problem._replace(m=ceil_div(problem.m, x * y), groups=y) for x, y in case] for case in shares
-        ]
+    """The sizes of the groups are on the device, so a time is the mean over likely ones."""
+    cases = list(_likely_divisions(problem, groups))
     for kernel in tiled_kernels(variant):
         # Tall tiles of uneven groups always pair, since a pair loads only the half of a tile that has rows.
         pairs = (2,) if groups.axis == "m" and kernel.warpgroups > 1 else (1, 2)
@@ -149,7 +153,7 @@ def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tup
 
 
 def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Schedule]]:
-    m, n, blocks = problem.m, problem.n, ceil_div(problem.k, TILE_K)
+    m, n = problem.m, problem.n
     # Memory sets the pace here, so promotion is free. The weight's scales are read for each of its rows.
     variant = variant._replace(
         sums="promoted" if variant.sums in ("fast", "promoted") else "blocks", by_lanes=True
@@ -161,9 +165,8 @@ def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Sche
         for splits in (1, 2, 4, 8):
             clusters = usable_processors(problem.processors, splits) // splits
             per_sm = ceil_div(fewest * down, clusters)
-            no_empty_split = ceil_div(blocks, splits) * (splits - 1) < blocks
             # With more rows than its width, splitting K is all that it has over the tiled kernel.
-            if no_empty_split and (down == 1 if splits == 1 else per_sm == 1):
+            if _no_empty_split(problem, splits) and (down == 1 if splits == 1 else per_sm == 1):
                 tiles = min(per_sm * clusters // down, ceil_div(n, 8))
                 # An SM's tiles end soonest side by side, but over a long stream they drift apart.
                 in_turn = per_sm > kernel.most_resident or n * problem.k >= LARGE_WEIGHT
