@@ -113,7 +113,7 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     )
     loop = loops[sums]
     traffic = groups * (n * k + fit.others_exposed * (m * k + m * n * out_bytes))
-    rows, columns = (n, m) if schedule.swapped or not kernel.tiled else (m, n)
+    rows, columns = (n, m) if schedule.swapped else (m, n)
     down, across = schedule.tiles or ceil_div(rows, tile.p), ceil_div(columns, tile.q)
     sharing = schedule.cluster_p * schedule.cluster_q
     launched = ceil_div(down, schedule.cluster_p) * ceil_div(across, schedule.cluster_q) * sharing * splits

@@ -172,7 +172,7 @@ def _streamed(problem: Problem, variant: Variant) -> Iterator[tuple[Kernel, Sche
                 in_turn = per_sm > kernel.most_resident or n * problem.k >= LARGE_WEIGHT
                 turns, resident = (per_sm, 1) if in_turn else (1, per_sm)
                 stages = stream_stages(n * problem.k, kernel, resident, splits)
-                yield kernel, Schedule(stages, tiles, splits, turns=turns)
+                yield kernel, Schedule(stages, tiles, splits, turns=turns, swapped=True)
 
 
 def stream_stages(weight_bytes: int, kernel: Kernel, per_sm: int, splits: int) -> int:

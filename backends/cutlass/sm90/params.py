@@ -33,16 +33,14 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(request: GemmRequest, kernel: Kernel, schedule: Schedule) -> "Geometry":
-        tile = kernel.tile
-        if not kernel.tiled:
-            down, rows = ceil_div(request.m, tile.q), ceil_div(request.n, schedule.tiles)
-            return Geometry(request.b, request.a, request.out.t(), schedule.tiles, down, rows, tile.q)
-        p, q, out = request.a, request.b, request.out
+        tile, p, q, out = kernel.tile, request.a, request.b, request.out
         if schedule.swapped:
             p, q, out = q, p, out.t()
-        down = ceil_div(out.shape[0], tile.p * schedule.cluster_p)
+        down = schedule.tiles or ceil_div(out.shape[0], tile.p * schedule.cluster_p)
         across = ceil_div(out.shape[1], tile.q * schedule.cluster_q)
-        rows = min(tile.p, request.m) if kernel.variant.group_axis == "m" else tile.p
+        rows = tile.p if kernel.tiled else ceil_div(request.n, down)
+        if kernel.variant.group_axis == "m":
+            rows = min(rows, request.m)
         boxes = rows // schedule.cluster_q, tile.q // schedule.cluster_p
         return Geometry(p, q, out, down, across, *boxes)
 
@@ -76,13 +74,12 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
     k_blocks = ceil_div(request.k, TILE_K)
     rows_per_weight = request.m // groups.count if kernel.variant.group_axis == "m" else request.m
     weight_hint = EVICT_FIRST if rows_per_weight <= ROWS_READ_ONCE else EVICT_NORMAL
-    swapped = schedule.swapped or not kernel.tiled
     bands = ceil_div(request.m, max(BAND_ROWS, BAND_BYTES // request.k))
     return {
         "out_p_stride": shape.out.strides[0],
         "out_q_stride": shape.out.strides[1],
-        "p_cache_hint": weight_hint if swapped else EVICT_NORMAL,
-        "q_cache_hint": EVICT_NORMAL if swapped else weight_hint,
+        "p_cache_hint": weight_hint if schedule.swapped else EVICT_NORMAL,
+        "q_cache_hint": EVICT_NORMAL if schedule.swapped else weight_hint,
         **_grid_fields("p", shape.p, groups.scale_a_stride),
         **_grid_fields("q", shape.q, groups.scale_b_stride),
         "bias_group_stride": groups.bias_stride,

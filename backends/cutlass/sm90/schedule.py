@@ -12,7 +12,7 @@ class Schedule(NamedTuple):
     cluster_p: int = 1  # tiled: the blocks of a cluster that share a tile of Q
     cluster_q: int = 1  # ... and that share a tile of P
     turns: int = 1  # stream: the tiles that a block takes, one after another
-    swapped: bool = False  # tiled: P is the weight
+    swapped: bool = False  # P is the weight, as it always is in stream
     on_demand: bool = False  # groups along M: a cluster that has finished a tile takes whichever is next
 
     def __str__(self) -> str:
