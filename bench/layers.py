@@ -8,7 +8,6 @@ Each case has a process of its own. All compile at once, and each is timed while
 import argparse
 import copy
 import functools
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from bench import processes
-from bench.timing import Clock, Work, gpu_clock
+from bench.timing import Clock, Work, gpu_clock, typical
 from bench.transformer import VOCABULARY, Transformer
 from fp8dispatch import GemmConfig, LinearConfig, to_fp8_inference, to_fp8_training
 from fp8dispatch.nn.config import RECIPES
@@ -140,11 +139,11 @@ def measure(case: Case, works: dict[str, Work], clock: Clock, results: dict[str,
             clock.wait()
 
     walls = clock.host_us({name: functools.partial(repeat, work, True) for name, work in works.items()})
-    for name, times in walls.items():
-        results[name]["eager_us"] = statistics.median(times) / layers
+    for name, time in typical(walls).items():
+        results[name]["eager_us"] = time / layers
     replays = {name: clock.capture(functools.partial(repeat, work, False)) for name, work in works.items()}
-    for name, times in clock.device_us(replays).items():
-        results[name]["graph_us"] = statistics.median(times) / layers
+    for name, time in typical(clock.device_us(replays)).items():
+        results[name]["graph_us"] = time / layers
 
 
 def run(alone: processes.Turn, case: Case, peer: bool) -> Iterator[processes.Record]:

@@ -21,10 +21,13 @@ class ByAddress(NamedTuple):
     """A launch that takes all eight arguments, with each tensor's address in its place."""
 
     at: Launch
-    # Which scales are tensors. The others are numbers or None.
-    a_is_tensor: bool
-    b_is_tensor: bool
-    out_is_tensor: bool
+    tensor_scales: tuple[bool, bool, bool]
+
+
+def tensor_scales(request: GemmRequest, quantize: QuantizeRequest | None = None) -> tuple[bool, bool, bool]:
+    """Whether a launch gets `scale_a`, `scale_b` and `out_scale` as tensors, and not as numbers or None."""
+    a_is_tensor = quantize.preset_is_tensor if quantize else request.a.scale is not None
+    return a_is_tensor, request.b.scale is not None, request.out_scale is not None
 
 
 def from_addresses(at: Launch, request: GemmRequest, quantize: QuantizeRequest | None = None) -> Launch:
@@ -32,8 +35,7 @@ def from_addresses(at: Launch, request: GemmRequest, quantize: QuantizeRequest |
 
     With `quantize` it takes that request's source and preset in place of `a` and its scale.
     """
-    a_is_tensor = quantize.preset_is_tensor if quantize else request.a.scale is not None
-    b_is_tensor, out_is_tensor = request.b.scale is not None, request.out_scale is not None
+    a_is_tensor, b_is_tensor, out_is_tensor = are_tensors = tensor_scales(request, quantize)
 
     def launch(
         a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any, offsets: Any = None
@@ -49,7 +51,7 @@ def from_addresses(at: Launch, request: GemmRequest, quantize: QuantizeRequest |
             None if offsets is None else offsets.data_ptr(),
         )
 
-    vars(launch)["by_address"] = ByAddress(at, a_is_tensor, b_is_tensor, out_is_tensor)
+    vars(launch)["by_address"] = ByAddress(at, are_tensors)
     return launch
 
 
@@ -89,7 +91,7 @@ def shortcut(
 
     A call with a tensor that is not aligned goes to `unaligned`.
     """
-    at, a_is_tensor, b_is_tensor, out_is_tensor = launch
+    at, (a_is_tensor, b_is_tensor, out_is_tensor) = launch
 
     @untraced
     def short(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: None, out_scale: Any) -> Tensor:

@@ -1,6 +1,7 @@
-"""Every private name of torch and of Python that the library uses.
+"""The private names of torch, Triton and Python that the library uses.
 
-Each replaces a public call that would cost a warm `fp8_gemm` a microsecond or more.
+Each has no public counterpart, or one that would cost a warm call a microsecond or more.
+The few that must stand in other files are listed in `ELSEWHERE`.
 """
 
 import os
@@ -11,6 +12,14 @@ import torch
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Methods that a subclass overrides, attributes read on a warm path, and operators that have no other name.
+ELSEWHERE = {
+    "torch": ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"),
+    "torch.Tensor": ("_version",),
+    "torch.nn.Module": ("_parameters", "_buffers", "_apply", "_load_from_state_dict"),
+    "torch.ops.aten": ("_to_copy", "_pin_memory"),
+}
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracer = torch._C._is_tracing
@@ -48,6 +57,13 @@ def wrapper_subclass(cls: type, like: torch.Tensor, dtype: torch.dtype) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
     )
+
+
+def unchecked_descriptor() -> Callable[..., Any]:
+    """Triton's `TensorDescriptor`, without the checks that it makes each time that one is constructed."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return type("Descriptor", (TensorDescriptor,), {"__post_init__": lambda self: None})
 
 
 def under_fsdp(module: torch.nn.Module) -> bool:

@@ -22,6 +22,17 @@ class Operand:
     scale: Layout | None  # the grid, with stride 0 along a WHOLE axis; None for a Python number
     block: Block  # an axis that has a single scale is always WHOLE
 
+    @property
+    def shifts(self) -> tuple[int, int]:
+        """By how many bits a row's and a column's index are shifted to give their scale's."""
+        row_shift, k_shift = (max(size, 1).bit_length() - 1 for size in self.block)
+        return row_shift, k_shift
+
+    @property
+    def scale_strides(self) -> tuple[int, int]:
+        """The grid's strides in elements, which are 0 for a number."""
+        return self.scale.strides if self.scale else (0, 0)
+
 
 @dataclass(frozen=True, slots=True)
 class Groups:

@@ -69,7 +69,7 @@ def test_a_known_call_at_an_odd_address_gets_the_plan_for_it(launches, moved):
 
 
 def test_the_shortcut_leaves_another_gpu_to_the_whole_plan(monkeypatch):
-    launch = addresses.ByAddress(pytest.fail, False, False, False)
+    launch = addresses.ByAddress(pytest.fail, (False, False, False))
     short = addresses.shortcut(launch, pytest.fail, 1, lambda *arguments: "switched", pytest.fail)
     monkeypatch.setattr(addresses, "current_gpu", lambda: 0)
     assert short(ones(4), ones(4), 1.0, 1.0, None, None, None) == "switched"

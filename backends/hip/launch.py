@@ -63,10 +63,10 @@ def fixed_fields(request: GemmRequest, schedule: Schedule) -> dict[str, int]:
         "accumulate": request.accumulate,
     }
     for name, side in (("a", request.a), ("b", request.b)):
-        row_stride, k_stride = side.scale.strides if side.scale else (0, 0)
+        row_stride, k_stride = side.scale_strides
         fields |= {
             f"{name}_pitch": side.data.strides[0],
-            f"{name}_scale_shift": max(side.block[0], 1).bit_length() - 1,
+            f"{name}_scale_shift": side.shifts[0],
             f"{name}_scale_row_stride": row_stride,
             f"{name}_scale_k_stride": k_stride,
         }

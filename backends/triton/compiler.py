@@ -25,7 +25,8 @@ def compile_kernel(constants: Variant | Output, device: Device) -> CompiledKerne
     out = constants.out if isinstance(constants, Variant) else constants
     ending = {"targets": ("*fp32", f"*{out.element}", "*fp32", "fp32"), "result": _RESULT}
     aligned = ["partials"]
-    options = {"launch_pdl": True} if out.overlap else {}
+    options: dict[str, int] = {"launch_pdl": True} if out.overlap else {}
+    types: dict[str, object]
     if isinstance(constants, Variant):
         tile, kernel = constants.tile, scaled_gemm
         if tile.tma:

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from triton.compiler import CompiledKernel
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8dispatch.device import Device
 from fp8dispatch.layout import Layout, allocator, ceil_div
-from fp8dispatch.private import current_stream
+from fp8dispatch.private import current_stream, unchecked_descriptor
 from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch_backends.triton.compiler import compile_kernel
 from fp8dispatch_backends.triton.epilogue import SUM_WIDTH, sum_splits
@@ -22,6 +21,8 @@ from fp8dispatch_backends.triton.variant import Depth, Output, Variant, grid, re
 
 # (constants, device, grid) -> a function of the kernel's arguments, among which None is a null pointer
 Loader = Callable[[Variant | Output, Device, tuple[int, int]], Callable[..., None]]
+
+_Descriptor = unchecked_descriptor()  # a plan's needs and its key already cover the checks
 
 
 @functools.cache
@@ -94,11 +95,6 @@ def bind(request: GemmRequest, device: Device, variant: Variant, schedule: Sched
     return launch
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip the checks on each call. The plan's needs and its key already cover them."""
-
-
-def _describer(data: Layout, rows: int, depth: int) -> Callable[[torch.Tensor], TensorDescriptor]:
+def _describer(data: Layout, rows: int, depth: int) -> Callable[[torch.Tensor], Any]:
     shape, strides, box = list(data.shape), list(data.strides), [rows, depth]
     return lambda tensor: _Descriptor(tensor, shape, strides, box)

@@ -165,10 +165,7 @@ def variant(request: GemmRequest, device: Device, tile: Tile, interpreted: bool 
 
 
 def grid(side: Operand) -> Grid:
-    row_shift, k_shift = (max(size, 1).bit_length() - 1 for size in side.block)
-    return Grid(
-        int(side.scale is not None), row_shift, k_shift, *(side.scale.strides if side.scale else (0, 0))
-    )
+    return Grid(int(side.scale is not None), *side.shifts, *side.scale_strides)
 
 
 def result(request: GemmRequest) -> Result:

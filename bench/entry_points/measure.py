@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from bench.entry_points import MODES, Size
 from bench.entry_points.calls import ENTRIES, Entry, Rivals
 from bench.processes import Record, Turn
-from bench.timing import Clock, Work, gpu_clock
+from bench.timing import Clock, Work, gpu_clock, typical
 
 TOLERANCE = 0.15  # against the eager counterpart. It catches a wrong result; FP8 is off by about 0.04
 CALLS = 20  # in a batch or a graph, unless they are large
@@ -79,7 +78,7 @@ class Trial:
             self._keep(MODES[self.mode], clock.device_us(self.replays))
 
     def _keep(self, mode: str, rounds: dict[str, list[float]]) -> None:
-        self.times[mode] = {side: statistics.median(times) / self.calls for side, times in rounds.items()}
+        self.times[mode] = {side: time / self.calls for side, time in typical(rounds).items()}
 
 
 def _error(result: Any, expected: Any) -> float:

@@ -8,9 +8,10 @@ from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import OCP, WIDE
 from fp8dispatch.layout import ALIGNED
-from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch.request import GemmRequest
 from fp8dispatch_backends.cutlass.sm89.cost import time_us
 from fp8dispatch_backends.cutlass.sm89.kernel import TILES, Kernel
+from fp8dispatch_backends.cutlass.sm89.launch import build
 
 HOST_US = 9.0
 LARGEST = 2**31 - 2**16  # coordinates are 32-bit, and run past the edge; offsets are 64-bit
@@ -34,11 +35,5 @@ def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     for tile in TILES:
         if tile.family == "tiled" or request.m <= MOST_STREAMED_ROWS:
             kernel = Kernel(tile, request.a.data.dtype, request.b.data.dtype, request.k_block)
-            build = functools.partial(_build, request, kernel, device)
-            yield Offer(kernel, time_us(request, kernel, device), HOST_US, build)
-
-
-def _build(request: GemmRequest, kernel: Kernel, device: Device) -> Launch:
-    from fp8dispatch_backends.cutlass.sm89.launch import build  # imports the compiler
-
-    return build(request, kernel, device)
+            choice = request, kernel, device
+            yield Offer(kernel, time_us(*choice), HOST_US, functools.partial(build, *choice))

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from fp8dispatch.addresses import from_addresses
+from fp8dispatch.addresses import from_addresses, tensor_scales
 from fp8dispatch.device import Device, probe
 from fp8dispatch.formats import FP8
 from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Launch, Operand
 from fp8dispatch_backends.arguments import packer
-from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
 from fp8dispatch_backends.cutlass.sm89.kernel import ARCH, PTX_ARCH, Kernel
 
@@ -17,6 +16,8 @@ QUAD = 4  # the columns that a thread stores at once
 
 
 def build(request: GemmRequest, kernel: Kernel, device: Device) -> Launch:
+    from fp8dispatch_backends.cutlass import driver  # imports the compiler
+
     assert device.handle is not None
     gpu, tile, out = device.handle.index, kernel.tile, request.out
     # A newer GPU that stands in for this one compiles the PTX for itself.
@@ -38,9 +39,7 @@ def build(request: GemmRequest, kernel: Kernel, device: Device) -> Launch:
         bias_format=FORMAT_CODES[request.bias.dtype] if request.bias else 0,
         accumulate=request.accumulate,
     )
-    a_is_tensor, b_is_tensor, out_is_tensor = (
-        x is not None for x in (request.a.scale, request.b.scale, request.out_scale)
-    )
+    a_is_tensor, b_is_tensor, out_is_tensor = tensor_scales(request)
     out_is_number = out.dtype in FP8 and not out_is_tensor
 
     def launch(
@@ -65,8 +64,7 @@ def build(request: GemmRequest, kernel: Kernel, device: Device) -> Launch:
 
 
 def _side_fields(name: str, side: Operand) -> dict[str, int]:
-    stride, k_stride = side.scale.strides if side.scale else (0, 0)
-    shift, k_shift = (max(size, 1).bit_length() - 1 for size in side.block)
+    (stride, k_stride), (shift, k_shift) = side.scale_strides, side.shifts
     return {
         f"{name}_pitch": side.data.strides[0],
         f"{name}_scale_stride": 4 * stride,

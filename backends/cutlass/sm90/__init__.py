@@ -10,9 +10,10 @@ from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.formats import OCP, WIDE
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import ALIGNED
-from fp8dispatch.request import GemmRequest, Launch
+from fp8dispatch.request import GemmRequest
 from fp8dispatch_backends.cutlass.sm90.fusion import fused
 from fp8dispatch_backends.cutlass.sm90.kernel import MOST_GROUPS, TILE_K, Kernel
+from fp8dispatch_backends.cutlass.sm90.launch import build
 from fp8dispatch_backends.cutlass.sm90.model import candidates
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
@@ -28,7 +29,7 @@ def needs(request: GemmRequest) -> Needs:
 def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     if request.k_block not in (WHOLE, TILE_K):
         raise UnsupportedError(f"its scale blocks along K are {TILE_K} long, not {request.k_block}")
-    strides = [4 * stride for side in (request.a, request.b) if side.scale for stride in side.scale.strides]
+    strides = [4 * stride for side in (request.a, request.b) for stride in side.scale_strides]
     if max(request.m, request.n, request.k, *strides) > LARGEST:
         raise UnsupportedError(f"M, N, K and the scales' strides in bytes must be at most {LARGEST}")
     if request.groups and request.groups.count > MOST_GROUPS:
@@ -36,7 +37,7 @@ def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     for kernel, schedule, time_us in candidates(request, device):
         choice = request, kernel, schedule, device
         quantizing = functools.partial(_quantizing, *choice, time_us)
-        yield Offer(kernel, time_us, HOST_US, functools.partial(_build, *choice), schedule, quantizing)
+        yield Offer(kernel, time_us, HOST_US, functools.partial(build, *choice), schedule, quantizing)
 
 
 def _quantizing(
@@ -50,17 +51,5 @@ def _quantizing(
     if (twin := fused(request, kernel, schedule, quantize, device)) is None:
         return None
     kernel, schedule = twin
-    build = functools.partial(_build, request, kernel, schedule, device, quantize)
-    return Offer(kernel, time_us, HOST_US, build, schedule)
-
-
-def _build(
-    request: GemmRequest,
-    kernel: Kernel,
-    schedule: Schedule,
-    device: Device,
-    quantize: QuantizeRequest | None = None,
-) -> Launch:
-    from fp8dispatch_backends.cutlass.sm90.launch import build  # imports the compiler
-
-    return build(request, kernel, schedule, device, quantize)
+    choice = request, kernel, schedule, device, quantize
+    return Offer(kernel, time_us, HOST_US, functools.partial(build, *choice), schedule)

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from fp8dispatch.addresses import from_addresses
+from fp8dispatch.addresses import from_addresses, tensor_scales
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device
 from fp8dispatch.layout import ceil_div
 from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch_backends.arguments import Argument, filled, places
-from fp8dispatch_backends.cutlass import driver
 from fp8dispatch_backends.cutlass.sm90.kernel import ARCH, Kernel
-from fp8dispatch_backends.cutlass.sm90.params import Geometry, fixed_fields, source_fields, tensor_maps
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
 TENSOR_MAPS = "p_map", "p_edge_map", "q_map", "q_edge_map", "out_map", "p_scale_map", "p_scale_edge_map"
@@ -28,6 +26,10 @@ def build(
     quantize: QuantizeRequest | None = None,
 ) -> Launch:
     """With `quantize`, the launch takes its source and preset in place of `a` and its scale."""
+    # Both import the compiler.
+    from fp8dispatch_backends.cutlass import driver
+    from fp8dispatch_backends.cutlass.sm90.params import Geometry, fixed_fields, source_fields, tensor_maps
+
     assert device.handle is not None
     gpu, shape = device.handle.index, Geometry.of(request, kernel, schedule)
     function = driver.load(kernel.program, ARCH, kernel.tile.family, gpu)
@@ -50,10 +52,8 @@ def build(
         run = _with_counter(kernel, run, argument, device.handle)
 
     swapped = schedule.swapped or not kernel.tiled
-    p_is_tensor = shape.p.scale is not None
-    q_is_tensor = quantize.preset_is_tensor if quantize else shape.q.scale is not None
-    are_tensors = p_is_tensor, q_is_tensor, request.out_scale is not None
-    return from_addresses(_launch(kernel, run, argument, swapped, *are_tensors), request, quantize)
+    at = _launch(kernel, run, argument, swapped, tensor_scales(request, quantize))
+    return from_addresses(at, request, quantize)
 
 
 def _with_counter(
@@ -75,11 +75,12 @@ def _launch(
     run: Callable[[Any], None],
     argument: Argument,
     swapped: bool,
-    p_is_tensor: bool,
-    q_is_tensor: bool,
-    out_is_tensor: bool,
+    are_tensors: tuple[bool, bool, bool],
 ) -> Launch:
     """A launch by address. What a request does not have stays null in the argument."""
+    p_is_tensor, q_is_tensor, out_is_tensor = are_tensors
+    if swapped:
+        p_is_tensor, q_is_tensor = q_is_tensor, p_is_tensor
     where = functools.partial(places, kernel.program)
     p_map, p_edge_map, q_map, q_edge_map, out_map, p_scale_map, p_scale_edge_map = where(*TENSOR_MAPS)
     p_scale_at, q_scale_at, out_scale_at = where("p_scale", "q_scale", "out_scale")
