@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fp8dispatch.arguments import PAIRED_B, Call, check_call
@@ -16,10 +16,8 @@ from fp8dispatch.layout import Signature, from_signature
 from fp8dispatch.lowering import lower
 from fp8dispatch.ops import define, run_plan, storage_signature, wants_gradient
 from fp8dispatch.plan import PLANS_KEPT, Plan, build_plan, needs_dispatcher
-from fp8dispatch.private import raw_environ
 from fp8dispatch.quantization import Quantized, check_options, quantize, read_preset
 from fp8dispatch.recognition import find_plan
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 
 def quantizing_gemm(
@@ -53,8 +51,7 @@ def quantizing_gemm(
     options = amax_limit, out_dtype, fast_accum, backend
     if not is_dynamo_compiling():
         arguments = x, weight, scale, weight_scale, bias, None, None
-        state = granularity, is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-        if (plan := find_plan(_plan, arguments, options, state)) is not None:
+        if (plan := find_plan(_plan, arguments, (granularity, options))) is not None:
             return plan(x, weight, scale, weight_scale, bias, None, None)
     if not is_compiling() or any(wants_gradient(y) for y in (weight, weight_scale, bias) if y is not None):
         return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
@@ -80,8 +77,7 @@ def _run(
     *options: Any,
 ) -> Tensor:
     arguments, granularity = (x, weight, scale, weight_scale, bias, None, None), name or tuple(block)
-    state = granularity, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    if (plan := find_plan(_plan, arguments, options, state, storage_signature)) is None:
+    if (plan := find_plan(_plan, arguments, (granularity, options), storage_signature)) is None:
         return _in_two_steps(x, weight, weight_scale, bias, granularity, scale, *options)
     return run_plan(plan, arguments)
 
@@ -93,17 +89,13 @@ def _fake(*arguments: Any) -> Tensor:
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def _plan(
-    signatures: tuple[Signature, ...],
-    options: tuple[Any, ...],
-    granularity: object,
-    grad_enabled: bool,
-    *environment: object,
+    signatures: tuple[Signature, ...], options: tuple[Any, ...], grad_enabled: bool, environment: object
 ) -> Plan | None:
     """The plan, or None for a call that takes the two public steps."""
     # Of the arguments of a launch, x and its scale get no gradient.
     if needs_dispatcher(signatures) or needs_dispatcher((signatures[1], *signatures[3:]), grad_enabled):
         return None
-    amax_limit, out_dtype, fast_accum, backend = options
+    granularity, (amax_limit, out_dtype, fast_accum, backend) = options
     x, weight, scale, weight_scale, bias = map(from_signature, signatures[:5])
     b, scale_b = _transposed(weight), _transposed(weight_scale)
     call = Call(

@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
 from fp8dispatch.ops import gemm_through_torch
 from fp8dispatch.plan import cached_plan
-from fp8dispatch.private import raw_environ
 from fp8dispatch.quantization import Quantized
 from fp8dispatch.recognition import find_plan
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
 
 OperandLike = Tensor | Quantized | tuple[Tensor, Tensor | float]
 ScaleLike = Tensor | float | None
@@ -69,9 +67,8 @@ def fp8_gemm(
     options = out_dtype, accumulate, scaling, fast_accum, backend, paired
     if is_dynamo_compiling():
         return gemm_through_torch(arguments, options)
-    state = is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        plan = find_plan(cached_plan, arguments, options, state)
+        plan = find_plan(cached_plan, arguments, options)
     except (TypeError, RuntimeError):
         # An unhashable option or a sparse tensor fails before the checks can name it.
         try:

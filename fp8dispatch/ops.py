@@ -11,9 +11,9 @@ from fp8dispatch.arguments import Call, check_arguments
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.layout import PLAIN_TENSORS, Signature, signature
 from fp8dispatch.plan import Plan, cached_plan
-from fp8dispatch.private import in_forward_mode, raw_environ
+from fp8dispatch.private import in_forward_mode
 from fp8dispatch.recognition import find_plan
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
+from fp8dispatch.settings import forced_backend
 
 LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
 _INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
@@ -73,8 +73,7 @@ def _as_tensor(scale: Any, like: torch.Tensor) -> Any:
 
 
 def _run(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
-    state = False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
+    return run_plan(find_plan(cached_plan, tensors, options, storage_signature), tensors)
 
 
 def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:

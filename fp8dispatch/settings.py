@@ -2,7 +2,7 @@
 
 import os
 
-from fp8dispatch.private import raw_environ_key
+from fp8dispatch.private import raw_environ, raw_environ_key
 
 BACKEND = "FP8DISPATCH_BACKEND"
 CHECK = "FP8DISPATCH_CHECK"
@@ -10,6 +10,11 @@ CHECK = "FP8DISPATCH_CHECK"
 # Their raw values are part of a plan's key, so a change takes effect at the next eager call.
 RAW_BACKEND = raw_environ_key(BACKEND)
 RAW_CHECK = raw_environ_key(CHECK)
+
+
+def environment() -> tuple[object, object]:
+    """The raw values of both, for a key."""
+    return raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
 
 
 def forced_backend(argument: str | None) -> str | None:

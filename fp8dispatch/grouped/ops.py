@@ -14,10 +14,10 @@ from fp8dispatch.groups import OFFSETS, OUT
 from fp8dispatch.layout import describe
 from fp8dispatch.ops import define, run_plan, storage_signature
 from fp8dispatch.plan import Plan
-from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.private import intercepted
 from fp8dispatch.recognition import find_plan
 from fp8dispatch.request import GroupAxis
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
+from fp8dispatch.settings import forced_backend
 
 _INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
 _REST = (
@@ -36,9 +36,8 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
     """The plan, if the call may bypass torch's dispatcher."""
     if is_compiling() or intercepted():
         return None
-    state = axis, torch.is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        return find_plan(cached_plan, tensors, options, state)
+        return find_plan(cached_plan, tensors, (options, axis))
     except (TypeError, RuntimeError):
         # An unhashable option or a sparse tensor fails before the checks can name it.
         try:
@@ -63,8 +62,7 @@ def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis
 
 
 def _run(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
-    state = axis, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
+    return run_plan(find_plan(cached_plan, tensors, (options, axis), storage_signature), tensors)
 
 
 def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:

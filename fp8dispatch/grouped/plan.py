@@ -40,12 +40,12 @@ def lower_grouped(call: GroupedCall, device: Device) -> Lowered:
 @functools.lru_cache(maxsize=PLANS_KEPT)
 def cached_plan(
     signatures: tuple[Signature, ...],
-    options: tuple[Any, ...],
-    axis: GroupAxis,
+    options_and_axis: tuple[Any, GroupAxis],
     grad_enabled: bool,
-    *environment: object,
+    environment: object,
 ) -> Plan | None:
     """Like the dense plan, with `offsets` as one more argument."""
+    options, axis = options_and_axis
     *tensors, offsets = map(from_signature, signatures)
     given = Call._make((*tensors, *options))
     if needs_dispatcher(signatures, grad_enabled):

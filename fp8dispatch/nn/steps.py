@@ -20,9 +20,9 @@ from fp8dispatch.layout import Signature, signature
 from fp8dispatch.nn.config import GemmConfig, LinearConfig, casts, shares_weight
 from fp8dispatch.nn.tokens import quantize_tokens, weight_gradient
 from fp8dispatch.plan import PLANS_KEPT, cached_plan, needs_dispatcher
-from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.private import intercepted
 from fp8dispatch.quantization import Quantized
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK
+from fp8dispatch.settings import environment
 
 Pair = Sequence[Tensor]  # FP8 data and its scales
 # (activations or their gradient, the weight, its known scale) -> the plain and transposed pair of each
@@ -85,8 +85,7 @@ def steps_for(make: Callable[..., Any], tensors: tuple[Tensor | None, ...], *opt
     """What `forward_steps` or `backward_steps` makes for a pass that starts from these tensors."""
     if is_compiling() or intercepted():
         return make(False, *options)
-    environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    return cached_steps(make, tuple(map(signature, tensors)), options, environment)
+    return cached_steps(make, tuple(map(signature, tensors)), options, environment())
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -133,8 +132,7 @@ def _product(planned: bool, gemm: GemmConfig | None, dtype: torch.dtype | None) 
         if plan is None:
             signatures = tuple(map(signature, (a[0], b[0].t(), a[1], b[1].t(), bias, None, None)))
             options = dtype, False, None, fast_accum, backend, PAIRED_A | PAIRED_B
-            environment = raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-            plan = cached_plan(signatures, options, False, *environment)
+            plan = cached_plan(signatures, options, False, environment())
         return plan(a[0], b[0], a[1], b[1], bias, None, None)  # which reads `b` by its address
 
     return multiply
