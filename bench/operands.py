@@ -9,7 +9,9 @@ from torch import Tensor
 
 from bench.cases import Case
 from fp8dispatch import Quantized, dequantize, quantize
-from fp8dispatch.layout import round_up
+from fp8dispatch.grid import SCALINGS
+from fp8dispatch.layout import round_up, span
+from fp8dispatch.quantization import granularity_of
 
 ROTATION_BYTES = 160_000_000  # three times an H100's L2
 ROWS_CHECKED = 32
@@ -17,13 +19,7 @@ ROWS_CHECKED = 32
 # accumulator, and this corner of the result shows one, whatever flag the kernel was given.
 SAME_SIGN_COLUMNS = 16
 
-Granularity = str | tuple[int, int]
-GRANULARITIES: dict[str, tuple[Granularity, Granularity]] = {
-    "tensorwise": ("tensor", "tensor"),
-    "rowwise": ("row", "row"),
-    "blockwise": ((1, 128), (128, 128)),
-    "groupwise": ((1, 128), (1, 128)),
-}
+GRANULARITIES = {name: tuple(map(granularity_of, blocks)) for name, blocks in SCALINGS.items()}
 
 
 def normal(rows: int, columns: int, positive_rows: int, device: torch.device) -> Tensor:
@@ -35,9 +31,9 @@ def normal(rows: int, columns: int, positive_rows: int, device: torch.device) ->
 
 def copies(tensor: Tensor, count: int) -> list[Tensor]:
     """Copies with the same strides, made by one kernel, each aligned like a fresh allocation."""
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    block = tensor.new_empty(count, round_up(span, 512))
-    block[:, :span] = tensor.as_strided((span,), (1,))
+    length = span(tensor.shape, tensor.stride())
+    block = tensor.new_empty(count, round_up(length, 512))
+    block[:, :length] = tensor.as_strided((length,), (1,))
     return [row.as_strided(tensor.shape, tensor.stride()) for row in block]
 
 

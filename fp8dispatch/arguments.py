@@ -1,14 +1,15 @@
 """Checks the arguments of `fp8_gemm`. Sizes may be symbolic here, so nothing is hashed."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from types import NoneType
 from typing import NamedTuple
 
 import torch
 
-from fp8dispatch.formats import FP8, SCALES, WIDE, names
-from fp8dispatch.grid import SCALINGS, WHOLE, Block, counts_that_fit, read_axis
+from fp8dispatch.formats import FP8, SCALES, WIDE, check_dtype, names
+from fp8dispatch.grid import SCALINGS, WHOLE, Block, check_scaling, counts_that_fit, read_axis
 from fp8dispatch.layout import Argument, Spec, describe
 
 PAIRED_A, PAIRED_B = 1, 2  # bits that say which operands came as the pair that `quantize` returns
@@ -49,6 +50,14 @@ class Checked(NamedTuple):
 def check_arguments(tensors: tuple[object, ...], options: tuple[object, ...]) -> Checked:
     """`check_call` on the arguments themselves, in the order of `Call`."""
     return check_call(Call._make((*map(describe, tensors), *options)))
+
+
+def raise_if_malformed(check: Callable[..., object], *arguments: object) -> None:
+    """Name the fault behind a look-up that has failed, such as an unhashable option or a sparse tensor."""
+    try:
+        check(*arguments)
+    except (TypeError, ValueError) as malformed:
+        raise malformed from None
 
 
 def check_call(call: Call) -> Checked:
@@ -101,8 +110,8 @@ def _check_options(call: Call) -> None:
     for name in ("scaling", "backend"):
         if not isinstance(getattr(call, name), str | None):
             raise TypeError(f"{name} must be a name or None, not {getattr(call, name)!r}")
-    if call.scaling is not None and call.scaling not in SCALINGS:
-        raise ValueError(f"unknown scaling {call.scaling!r}; choose from {', '.join(SCALINGS)}")
+    if call.scaling is not None:
+        check_scaling(call.scaling)
 
 
 def _read_blocks(call: Call, a: Spec, b: Spec) -> tuple[Block, Block]:
@@ -196,8 +205,7 @@ def _as_given(name: str, shape: tuple[int, int]) -> list[int]:
 
 def _check_output(call: Call, a: Spec, shape: tuple[int, ...]) -> torch.dtype:
     dtype = call.out_dtype
-    if dtype is not None and dtype not in WIDE + FP8:
-        raise TypeError(f"out_dtype is {dtype!r}; it must be one of {names(*WIDE, *FP8)}")
+    check_dtype("out_dtype", dtype, WIDE + FP8, optional=True)
     if call.out is not NoneType:
         out = tensor_argument("out", call.out, WIDE + FP8)
         if tuple(out.shape) != shape:

@@ -43,6 +43,11 @@ class Device:
         return OCP if self.capability >= 89 or self.arch.startswith(("gfx95", "gfx12")) else ()
 
     @property
+    def widens(self) -> bool:
+        """Whether its matrix units lack FP8 but have bf16, which holds every FP8 value."""
+        return not self.formats and (self.capability >= 80 or self.arch == "gfx90a")
+
+    @property
     def e4m3(self) -> torch.dtype:
         """The format that quantization defaults to."""
         return (self.formats or OCP)[0]

@@ -17,6 +17,12 @@ def names(*dtypes: torch.dtype) -> str:
     return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
 
+def check_dtype(name: str, dtype: object, known: tuple[torch.dtype, ...], optional: bool = False) -> None:
+    """Refuse an option that is none of these dtypes, nor None where it is `optional`."""
+    if dtype not in known and not (optional and dtype is None):
+        raise TypeError(f"{name} is {dtype!r}; it must be one of {names(*known)}")
+
+
 def to_fp8(scaled: torch.Tensor, unscaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round `scaled` to nearest even, saturating. Where `unscaled` was not finite, give NaN.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments
+from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments, raise_if_malformed
 from fp8dispatch.ops import gemm_through_torch
 from fp8dispatch.plan import cached_plan
 from fp8dispatch.quantization import Quantized
@@ -70,11 +70,7 @@ def fp8_gemm(
     try:
         plan = find_plan(cached_plan, arguments, options)
     except (TypeError, RuntimeError):
-        # An unhashable option or a sparse tensor fails before the checks can name it.
-        try:
-            check_arguments(arguments, options)
-        except (TypeError, ValueError) as malformed:
-            raise malformed from None
+        raise_if_malformed(check_arguments, arguments, options)
         raise
     if plan is None:
         return gemm_through_torch(arguments, options)

@@ -18,10 +18,22 @@ SCALINGS: dict[str, tuple[Block, Block]] = {
 }
 
 
+def check_scaling(scaling: object) -> None:
+    if not isinstance(scaling, str) or scaling not in SCALINGS:
+        raise ValueError(f"unknown scaling {scaling!r}; choose from {', '.join(SCALINGS)}")
+
+
 def grid_shape(shape: tuple[int, int], block: Block) -> tuple[int, int]:
     """The shape of the grid of `block`s over a matrix."""
     rows, columns = (ceil_div(size, step) if step else 1 for size, step in zip(shape, block, strict=True))
     return rows, columns
+
+
+def is_same_grid(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether two shapes differ only by axes of size 1 that one of them lacks. A transpose differs."""
+    if len(shape) == len(wanted):
+        return shape == wanted
+    return [size for size in shape if size != 1] == [size for size in wanted if size != 1]
 
 
 def read_axis(count: int, size: int) -> int | None:

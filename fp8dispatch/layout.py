@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
@@ -26,6 +26,11 @@ def round_up(value: int, multiple: int) -> int:
 def next_power_of_two(value: int) -> int:
     """The least one that is no smaller."""
     return 1 << (value - 1).bit_length()
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 class Spec(NamedTuple):

@@ -16,8 +16,8 @@ from fp8dispatch.recognition import find_plan
 from fp8dispatch.settings import forced_backend
 
 LIBRARY = torch.library.Library("fp8dispatch", "FRAGMENT")
-_INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
-_OPTIONS = "ScalarType? out_dtype, bool accumulate, str? scaling, bool fast_accum, str? backend, int paired"
+INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
+OPTIONS = "ScalarType? out_dtype, bool accumulate, str? scaling, bool fast_accum, str? backend, int paired"
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -48,7 +48,7 @@ def gemm_through_torch(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> to
     a, b, scale_a, scale_b, bias, out, out_scale = tensors
     if not torch.compiler.is_dynamo_compiling():  # which checks by running the fake kernel
         check_arguments(tensors, options)
-    scale_a, scale_b, out_scale = (_as_tensor(scale, a) for scale in (scale_a, scale_b, out_scale))
+    scale_a, scale_b, out_scale = (as_tensor(scale, a) for scale in (scale_a, scale_b, out_scale))
     if any(isinstance(x, torch.Tensor) and wants_gradient(x) for x in tensors):
         from fp8dispatch.nn.gradients import differentiable_gemm  # which is built on this operator
 
@@ -66,7 +66,8 @@ def wants_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _as_tensor(scale: Any, like: torch.Tensor) -> Any:
+def as_tensor(scale: Any, like: torch.Tensor) -> Any:
+    """An operator takes a number as a tensor."""
     if scale is None or isinstance(scale, torch.Tensor):
         return scale
     return torch.full((), scale, dtype=torch.float32, device=like.device)
@@ -95,9 +96,9 @@ def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
     return without_result
 
 
-define(f"gemm({_INPUTS}, Tensor? out_scale, {_OPTIONS}) -> Tensor", _allocating(_run), _allocating(_fake))
+define(f"gemm({INPUTS}, Tensor? out_scale, {OPTIONS}) -> Tensor", _allocating(_run), _allocating(_fake))
 define(
-    f"gemm_into({_INPUTS}, Tensor(a!) out, Tensor? out_scale, {_OPTIONS}) -> ()",
+    f"gemm_into({INPUTS}, Tensor(a!) out, Tensor? out_scale, {OPTIONS}) -> ()",
     _in_place(_run),
     _in_place(_fake),
 )

@@ -15,13 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from fp8dispatch.arguments import is_single, scale_shape, tensor_argument
 from fp8dispatch.conversion import SMALLEST_SCALE, Preset, QuantizeRequest
 from fp8dispatch.device import probe
-from fp8dispatch.formats import FP8, WIDE, names
+from fp8dispatch.formats import FP8, WIDE, check_dtype
 from fp8dispatch.grid import (
     BLOCK_SIZES,
     WHOLE,
     Block,
     counts_that_fit,
     grid_shape,
+    is_same_grid,
     read_axis,
     scale_in_place,
     spread,
@@ -126,8 +127,7 @@ def _direct(
 def dequantize(data: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """``data * scale`` in fp32, rounded once to `dtype`. The scale is a grid laid over the data."""
     tensor_argument("data", describe(data), FP8)
-    if dtype not in (*WIDE, torch.float64):
-        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*WIDE, torch.float64)}")
+    check_dtype("dtype", dtype, (*WIDE, torch.float64))
     shape = scale_shape("scale", describe(scale))
     values = data.to(torch.promote_types(dtype, torch.float32))
     if not isinstance(scale, Tensor):
@@ -136,6 +136,8 @@ def dequantize(data: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.b
         return (values * scale.to(values.dtype).reshape(())).to(dtype)
     if scale.device != data.device:
         raise ValueError(f"scale is on {scale.device} but data is on {data.device}; move them to one device")
+    if data.dim() == 0:
+        raise ValueError(f"data has no axis, so scale must have one element, not {list(shape)}")
     if data.dim() == len(shape) == 3 and shape[0] == data.shape[0]:  # a grid for each matrix
         block = read_axis(shape[1], data.shape[1])
         if block is not None:
@@ -165,6 +167,11 @@ def _grid_over(shape: tuple[int, ...], data_shape: tuple[int, ...]) -> tuple[int
             f"one scale for each row is {[*data_shape[:-1], 1]}, and for each column {[1, data_shape[-1]]}"
         )
     return (shape[0], 1) if per_row else (1, shape[0])
+
+
+def granularity_of(block: Block) -> str | Block:
+    """A block as `quantize` spells it."""
+    return _NAMES.get(block, block)
 
 
 def _read_granularity(granularity: object) -> Block:
@@ -207,25 +214,20 @@ def check_options(
     if len(x.shape) == 0:
         raise ValueError("x must have at least one axis")
     block = _read_granularity(granularity)
-    if dtype is not None and dtype not in FP8:
-        raise TypeError(f"dtype is {dtype!r}; it must be one of {names(*FP8)}")
+    check_dtype("dtype", dtype, FP8, optional=True)
     if amax_limit is not None and scale is not NoneType:
         raise ValueError("amax_limit caps a dynamic scale, so it cannot go with a static one")
     if isinstance(scale, Spec):
         _check_static(scale, x, block)
-    return block, None if amax_limit is None or amax_limit == math.inf else _positive(
-        "amax_limit", amax_limit
-    )
+    unlimited = amax_limit is None or amax_limit == math.inf
+    return block, None if unlimited else _positive("amax_limit", amax_limit)
 
 
 def _check_static(scale: Spec, x: Spec, block: Block) -> None:
     shape, wanted = scale_shape("scale", scale), _scale_shape(tuple(x.shape), block)
     if scale.device != x.device and not (is_single(shape) and scale.device.type == "cpu"):
         raise ValueError(f"scale is on {scale.device} but x is on {x.device}; move them to one device")
-    if not is_single(shape) and (
-        [size for size in shape if size != 1] != [size for size in wanted if size != 1]
-        or (len(shape) == len(wanted) and shape != wanted)
-    ):
+    if not is_single(shape) and not is_same_grid(shape, wanted):
         raise ValueError(f"scale must have one element or be the grid {list(wanted)}, not {list(shape)}")
 
 
@@ -287,7 +289,7 @@ def read_preset(
 
 
 def _run(x: Tensor, static: Tensor | None, rows: int, columns: int, *options: Any) -> tuple[Tensor, Tensor]:
-    granularity = _NAMES.get((rows, columns), (rows, columns))
+    granularity = granularity_of((rows, columns))
     plan = _plan(storage_signature(x), storage_signature(static), granularity, *options, False)
     assert plan is not None
     data, scale = plan(x, static)

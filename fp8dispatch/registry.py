@@ -14,9 +14,9 @@ from fp8dispatch import ranking, trial
 from fp8dispatch.backend import TORCH_OP_HOST_US, Backend, Missing, Offer
 from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.device import Device
-from fp8dispatch.epilogue import finish
+from fp8dispatch.epilogue import finish_request
 from fp8dispatch.errors import MismatchError, UnsupportedError
-from fp8dispatch.groups import SCALE_A, A
+from fp8dispatch.groups import BIAS, OUT, SCALE_A, A, stack_of
 from fp8dispatch.request import GemmRequest, Launch
 from fp8dispatch.samples import Request
 from fp8dispatch.staging import Staging, stage
@@ -192,8 +192,5 @@ def _try_out(route: Route, request: Request, device: Device) -> None:
 
 
 def _bias_only(request: GemmRequest, *arguments: Any) -> None:
-    bias, out, out_scale = arguments[-3:]
-    zeros = out.new_zeros(request.out.shape, dtype=torch.float32)
-    finish(
-        zeros, request.bias and request.bias.view(bias), request.out.view(out), out_scale, request.accumulate
-    )
+    zeros = arguments[OUT].new_zeros(stack_of(request, OUT).count, *request.out.shape, dtype=torch.float32)
+    finish_request(request, zeros, *arguments[BIAS:])

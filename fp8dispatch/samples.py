@@ -10,7 +10,7 @@ from fp8dispatch.conversion import QuantizeRequest, RepackRequest
 from fp8dispatch.formats import FP8
 from fp8dispatch.grid import grid_shape
 from fp8dispatch.groups import BIAS, OUT, SCALE_A, SCALE_B, A, B, Stack, stack_of
-from fp8dispatch.layout import ALIGNED, Layout, ceil_div
+from fp8dispatch.layout import ALIGNED, Layout, ceil_div, span
 from fp8dispatch.request import K_GROUP_MULTIPLE, GemmRequest, Operand
 
 Request = GemmRequest | QuantizeRequest | RepackRequest
@@ -99,9 +99,8 @@ def sample(request: Request, device: torch.device) -> Sample:
             picks = torch.randint(len(values), (PATTERN,), generator=generator, device="cpu")
             pattern = torch.tensor(values, dtype=torch.float32, device="cpu")[picks]
         start = layout.alignment % ALIGNED // layout.dtype.itemsize
-        axes = (stack, *zip(layout.shape, layout.strides, strict=True))
-        span = start + 1 + sum((size - 1) * step for size, step in axes)
-        bits = pattern.to(layout.dtype).view(torch.uint8).to(device).repeat(ceil_div(span, PATTERN))
+        length = start + span((stack.count, *layout.shape), (stack.stride, *layout.strides))
+        bits = pattern.to(layout.dtype).view(torch.uint8).to(device).repeat(ceil_div(length, PATTERN))
         return stack.view(layout, bits.view(layout.dtype)[start:])
 
     def scale(layout: Layout | None, stack: Stack = Stack()) -> Any:  # noqa: B008

@@ -16,7 +16,7 @@ from fp8dispatch.backend import Offer
 from fp8dispatch.both_layouts import joint_offer
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import Device, probe
-from fp8dispatch.formats import FP8, WIDE, names
+from fp8dispatch.formats import FP8, WIDE, check_dtype
 from fp8dispatch.grid import SCALINGS, grid_shape
 from fp8dispatch.layout import Layout
 from fp8dispatch.nn.config import GemmConfig
@@ -75,10 +75,9 @@ def warmup(
         progress: Show a progress bar.
     """
     out_dtype = out_dtype or (torch.bfloat16 if a_dtype in FP8 else a_dtype)
-    for name, dtype, known in (("a_dtype", a_dtype, WIDE + FP8), ("out_dtype", out_dtype, WIDE)):
-        if dtype not in known:
-            raise TypeError(f"{name} is {dtype!r}; it must be one of {names(*known)}")
-    scalings = [scaling] if isinstance(scaling, str) else list(scaling)
+    check_dtype("a_dtype", a_dtype, WIDE + FP8)
+    check_dtype("out_dtype", out_dtype, WIDE)
+    scalings = list(scaling) if isinstance(scaling, Iterable) and not isinstance(scaling, str) else [scaling]
     configs = [GemmConfig(name, None, b_dtype, fast_accum, backend) for name in scalings]
     sizes = row_counts(rows)
     workers = None if workers is None else _size("workers", workers)

@@ -249,6 +249,7 @@ def test_a_trained_model_converts_for_inference_once_and_frees_its_weights():
     [
         ({"scaling": "row"}, ValueError, "unknown scaling"),
         ({"backend": "none"}, ValueError, "unknown backend"),
+        ({"skip": 1}, TypeError, "glob patterns"),
         ({"skip": [1]}, TypeError, "glob patterns"),
         ({"input_scales": {"head": 1.0}}, ValueError, "not among the layers"),
         ({"input_scales": {"placed": 0.0}}, ValueError, "positive"),

@@ -213,6 +213,8 @@ X8 = X.to(E4M3)
         (lambda: quantize(X.view(2, 2, 256), (128, 128)).t(), ValueError, "span the matrices"),
         (lambda: dequantize(X, 1.0), TypeError, "data is float32"),
         (lambda: dequantize(X8, None), TypeError, "scale must be a tensor or a float"),
+        (lambda: dequantize(X8[0, 0], torch.ones(2)), ValueError, "data has no axis"),
+        (lambda: quantize_groups(X[None], ["rowwise"]), ValueError, "unknown scaling"),
         (lambda: dequantize(X8, torch.ones(4, 3)), ValueError, "no grid over data"),
         (lambda: dequantize(X8[:, :4], torch.ones(4)), ValueError, "does not say how it lies"),
     ],

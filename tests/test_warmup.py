@@ -115,6 +115,7 @@ def test_another_process_fills_the_cache(monkeypatch, tmp_path):
         ([(64, 64)], {"rows": 0}, ValueError, "rows must be at least 1"),
         ([(64, 64)], {"rows": 1.5}, TypeError, "rows must be an integer"),
         ([(64, 64)], {"scaling": "row"}, ValueError, "unknown scaling"),
+        ([(64, 64)], {"scaling": None}, ValueError, "unknown scaling"),
         ([(64, 64)], {"a_dtype": torch.int8}, TypeError, "a_dtype"),
         ([(64, 64)], {"backend": "cublas"}, ValueError, "unknown backend"),
         ([(64, 64)], {"backend": "hip", "device": "cpu"}, UnsupportedError, "gfx942"),

@@ -15,9 +15,8 @@ TILE = 2048  # along M, N and K; a multiple of every block size
 
 
 def product_dtype(request: GemmRequest, device: Device) -> torch.dtype:
-    """bf16 holds every FP8 value, so a GPU without FP8 can use its 16-bit tensor cores on unscaled data."""
-    has_bf16 = device.capability >= 80 or device.arch == "gfx90a"
-    return torch.bfloat16 if has_bf16 and not device.formats and not request.k_block else torch.float32
+    """A GPU without FP8 can use its 16-bit tensor cores on unscaled data."""
+    return torch.bfloat16 if device.widens and not request.k_block else torch.float32
 
 
 def gemm(

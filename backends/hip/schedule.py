@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
     k_per_split: int
 
     def __str__(self) -> str:
-        return f"K in {self.splits} splits" if self.splits > 1 else ""
+        return f"(K split {self.splits} ways)" if self.splits > 1 else ""
 
 
 def schedules(request: GemmRequest, device: Device, kernel: Kernel) -> Iterator[Schedule]:

@@ -43,7 +43,7 @@ class Triton(Backend):
         return None
 
     def needs(self, request: GemmRequest, device: Device) -> Needs:
-        if not (self.interpreted or device.formats or device.capability >= 80 or device.arch == "gfx90a"):
+        if not (self.interpreted or device.formats or device.widens):
             raise UnsupportedError("it needs a GPU with FP8 or bf16 tensor cores")
         if max(request.m, request.n, request.k) > LARGEST_SIZE:
             raise UnsupportedError(f"M, N and K can be at most {LARGEST_SIZE}")

@@ -83,7 +83,7 @@ class Schedule(NamedTuple):
     per_split: int
 
     def __str__(self) -> str:
-        return f"{self.tiles} tiles" + (f", K split {self.splits} ways" if self.splits > 1 else "")
+        return f"({self.tiles} tiles{f', K split {self.splits} ways' * (self.splits > 1)})"
 
 
 def grids(request: GemmRequest) -> tuple[GridNeeds, GridNeeds] | None:

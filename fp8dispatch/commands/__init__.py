@@ -40,6 +40,10 @@ def size(text: str) -> int:
 
 def add_gemm_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scaling", choices=SCALINGS, default="rowwise", help="default: %(default)s")
+    add_backend_argument(parser)
+
+
+def add_backend_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="force a backend; default: FP8DISPATCH_BACKEND, else auto")
 
 
@@ -54,12 +58,11 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=device, default=next(iter(choices)), help="default: %(default)s")
 
 
+def add_shape_argument(parser: argparse.ArgumentParser, **options: Any) -> None:
+    parser.add_argument("--shape", nargs=3, type=size, metavar=("M", "N", "K"), **options)
+
+
 def add_shapes_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape",
-        nargs=3,
-        type=size,
-        action="append",
-        metavar=("M", "N", "K"),
-        help="a GEMM to time in place of the built-in ones; may be repeated",
+    add_shape_argument(
+        parser, action="append", help="a GEMM to time in place of the built-in ones; may be repeated"
     )

@@ -15,7 +15,7 @@ from fp8dispatch.commands.measuring import TOLERANCE, errors, table, time_backen
 from fp8dispatch.device import probe
 from fp8dispatch.formats import OCP, WIDE, names
 from fp8dispatch.grid import SCALINGS, Block
-from fp8dispatch.nn.inference import granularity
+from fp8dispatch.quantization import granularity_of
 
 GRIDS = SCALINGS | {"1x32 by 1x32": ((1, 32), (1, 32))}
 SHAPES = ((1, 1024, 2048), (13, 331, 2192), (70, 200, 333), (1100, 1544, 656))
@@ -99,9 +99,11 @@ def _operands(
         # Rows of unlike sizes have unlike scales, so that a misplaced one shows.
         values = (torch.rand if case.same_sign else torch.randn)(rows, k, generator=generator)
         values *= 1 + torch.rand(rows, 1, generator=generator)
-        there, here = (quantize(x, granularity(block), dtype=dtype) for x in (values.to(handle), values))
+        there, here = (quantize(x, granularity_of(block), dtype=dtype) for x in (values.to(handle), values))
         if not all(torch.equal(x.float().cpu(), y.float()) for x, y in zip(there, here, strict=True)):
-            faults.append(f"quantize, {granularity(block)} {rows, k} to {names(dtype)}: not the CPU's bytes")
+            faults.append(
+                f"quantize, {granularity_of(block)} {rows, k} to {names(dtype)}: not the CPU's bytes"
+            )
         return there
 
     block_a, block_b = GRIDS[case.scaling]

@@ -5,20 +5,14 @@ import argparse
 from tabulate import tabulate
 
 from fp8dispatch import explain, fp8_gemm
-from fp8dispatch.commands import Report, add_gemm_arguments, devices, size
+from fp8dispatch.commands import Report, add_gemm_arguments, add_shape_argument, devices
 from fp8dispatch.commands.measuring import TOLERANCE, errors, random_operands, wall_us
 
 SHAPES = {"cuda": (2048, 4096, 4096), "cpu": (256, 512, 512)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape",
-        nargs=3,
-        type=size,
-        metavar=("M", "N", "K"),
-        help=f"default: {SHAPES['cuda']} on a GPU, {SHAPES['cpu']} on a CPU",
-    )
+    add_shape_argument(parser, help=f"default: {SHAPES['cuda']} on a GPU, {SHAPES['cpu']} on a CPU")
     add_gemm_arguments(parser)
 
 

@@ -13,8 +13,8 @@ from fp8dispatch import Quantized, dequantize, explain, fp8_gemm, quantize, regi
 from fp8dispatch.device import probe
 from fp8dispatch.grid import SCALINGS
 from fp8dispatch.layout import ceil_div
-from fp8dispatch.nn.inference import granularity
 from fp8dispatch.plan import current
+from fp8dispatch.quantization import granularity_of
 from fp8dispatch.ranking import Timing
 
 Shape = tuple[int, int, int]
@@ -32,7 +32,7 @@ def random_operands(
     """Seeded normal data, quantized as `a` and `b`."""
     generator = torch.Generator(device).manual_seed(0)
     a, b = (
-        quantize(torch.randn(rows, k, generator=generator, device=device), granularity(block))
+        quantize(torch.randn(rows, k, generator=generator, device=device), granularity_of(block))
         for rows, block in zip((m, n), SCALINGS[scaling], strict=True)
     )
     return a, b.t()

@@ -5,7 +5,7 @@ import re
 
 from tabulate import tabulate
 
-from fp8dispatch.commands import DTYPES, Report, add_device_argument, size
+from fp8dispatch.commands import DTYPES, Report, add_backend_argument, add_device_argument, size
 from fp8dispatch.device import probe
 from fp8dispatch.formats import FP8, WIDE
 from fp8dispatch.grid import SCALINGS
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out-dtype", choices=wide, help="default: that of an unquantized a, else bf16")
     parser.add_argument("--bias", action="store_true", help="the calls add a bias")
     parser.add_argument("--fast-accum", action="store_true", help="the calls permit the short accumulator")
-    parser.add_argument("--backend", help="force a backend; default: FP8DISPATCH_BACKEND, else auto")
+    add_backend_argument(parser)
     parser.add_argument(
         "--workers", type=size, help="kernels to compile at once; default: the cores, up to 16"
     )

@@ -7,23 +7,19 @@ import torch
 from torch.compiler import is_compiling
 
 from fp8dispatch import registry
-from fp8dispatch.arguments import Call
+from fp8dispatch.arguments import Call, raise_if_malformed
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
 from fp8dispatch.grouped.plan import cached_plan
 from fp8dispatch.groups import OFFSETS, OUT
 from fp8dispatch.layout import describe
-from fp8dispatch.ops import define, run_plan, storage_signature
+from fp8dispatch.ops import INPUTS, OPTIONS, as_tensor, define, run_plan, storage_signature
 from fp8dispatch.plan import Plan
 from fp8dispatch.private import intercepted
 from fp8dispatch.recognition import find_plan
 from fp8dispatch.request import GroupAxis
 from fp8dispatch.settings import forced_backend
 
-_INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
-_REST = (
-    "Tensor? out_scale, Tensor offsets, ScalarType? out_dtype, bool accumulate, str? scaling, "
-    "bool fast_accum, str? backend, int paired, str axis"
-)
+_REST = f"Tensor? out_scale, Tensor offsets, {OPTIONS}, str axis"
 
 
 def check_tensors(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> GroupedCall:
@@ -39,11 +35,7 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
     try:
         return find_plan(cached_plan, tensors, (options, axis))
     except (TypeError, RuntimeError):
-        # An unhashable option or a sparse tensor fails before the checks can name it.
-        try:
-            check_tensors(tensors, options, axis)
-        except (TypeError, ValueError) as malformed:
-            raise malformed from None
+        raise_if_malformed(check_tensors, tensors, options, axis)
         raise
 
 
@@ -51,10 +43,7 @@ def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis
     """The product of operands that a plan takes as they are, by the shortest way that is open."""
     if (plan := direct_plan(tensors, options, axis)) is not None:
         return plan(*tensors)
-    arguments = [
-        x if x is None or isinstance(x, torch.Tensor) else tensors[0].new_full((), x, dtype=torch.float32)
-        for x in tensors
-    ]
+    arguments = [as_tensor(x, tensors[0]) for x in tensors]
     if tensors[OUT] is None:
         return torch.ops.fp8dispatch.grouped_gemm(*arguments[:OUT], *arguments[OUT + 1 :], *options, axis)
     torch.ops.fp8dispatch.grouped_gemm_into(*arguments, *options, axis)
@@ -82,5 +71,5 @@ def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
     return without_result
 
 
-define(f"grouped_gemm({_INPUTS}, {_REST}) -> Tensor", _allocating(_run), _allocating(_fake))
-define(f"grouped_gemm_into({_INPUTS}, Tensor(a!) out, {_REST}) -> ()", _in_place(_run), _in_place(_fake))
+define(f"grouped_gemm({INPUTS}, {_REST}) -> Tensor", _allocating(_run), _allocating(_fake))
+define(f"grouped_gemm_into({INPUTS}, Tensor(a!) out, {_REST}) -> ()", _in_place(_run), _in_place(_fake))

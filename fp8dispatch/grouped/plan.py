@@ -10,15 +10,14 @@ import torch
 from fp8dispatch import registry, settings
 from fp8dispatch.arguments import Call
 from fp8dispatch.device import Device, probe
-from fp8dispatch.epilogue import finish_request
 from fp8dispatch.formats import WIDE
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
-from fp8dispatch.groups import OFFSETS, OUT, SCALE_B, B, Stack, stack_of, with_stacks
+from fp8dispatch.groups import OFFSETS, SCALE_B, B, Stack, with_stacks
 from fp8dispatch.layout import Signature, Spec, allocator, from_signature
 from fp8dispatch.lowering import Lowered, lower
 from fp8dispatch.overlap import overlap_guard
 from fp8dispatch.plan import PLANS_KEPT, Plan, current, needs_dispatcher, on_device, quantizer
-from fp8dispatch.request import GemmRequest, GroupAxis, Launch
+from fp8dispatch.request import GroupAxis, Launch
 from fp8dispatch.verify import verified
 
 INT32_MAX = 2**31 - 1
@@ -58,9 +57,7 @@ def cached_plan(
     request = lowered.gemm
     with current(device):
         route, launch = registry.build(request, device, settings.forced_backend(given.backend))
-        if 0 in (request.m, request.n, request.k):
-            launch = functools.partial(_bias_only, request)
-        elif settings.checking():
+        if settings.checking():
             launch = verified(launch, route, request, device)
         return assemble(call, lowered, launch, device)
 
@@ -105,8 +102,3 @@ def assemble(call: GroupedCall, lowered: Lowered, launch: Launch, device: Device
 
 def _converting(converters: dict[int, Callable[[Any], Any]], launch: Launch, *arguments: Any) -> None:
     launch(*(converters[i](x) if i in converters else x for i, x in enumerate(arguments)))
-
-
-def _bias_only(request: GemmRequest, *arguments: Any) -> None:
-    zeros = arguments[OUT].new_zeros(stack_of(request, OUT).count, *request.out.shape, dtype=torch.float32)
-    finish_request(request, zeros, *arguments[-4:])

@@ -6,10 +6,10 @@ from torch.nn.functional import pad
 
 from fp8dispatch.arguments import tensor_argument
 from fp8dispatch.formats import WIDE
-from fp8dispatch.grid import SCALINGS, WHOLE, Block
+from fp8dispatch.grid import SCALINGS, WHOLE, Block, check_scaling
 from fp8dispatch.groups import group_of_each
 from fp8dispatch.layout import ALIGNED, ceil_div, describe
-from fp8dispatch.quantization import Quantized, dequantize, quantize
+from fp8dispatch.quantization import Quantized, dequantize, granularity_of, quantize
 
 
 def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype | None = None) -> Quantized:
@@ -27,8 +27,7 @@ def quantize_groups(b: Tensor, scaling: str = "rowwise", *, dtype: torch.dtype |
     tensor_argument("b", describe(b), WIDE)
     if b.dim() != 3:
         raise ValueError(f"b must be [G, K, N], not {list(b.shape)}")
-    if scaling not in SCALINGS:
-        raise ValueError(f"unknown scaling {scaling!r}; choose from {', '.join(SCALINGS)}")
+    check_scaling(scaling)
     data, scale = quantize_matrices(b.detach().mT, SCALINGS[scaling][1], dtype)
     return Quantized(data.mT, scale.mT)
 
@@ -44,7 +43,7 @@ def quantize_matrices(x: Tensor, block: Block, dtype: torch.dtype | None) -> Qua
         scale = _scale_of(_row_maxima(x.flatten(1)), dtype)[:, None, None]
         data = quantize(x, "row", dtype=dtype, scale=scale.expand(count, rows, 1)).data
     else:
-        data, scale = quantize(x, block if block[1] else "row", dtype=dtype)
+        data, scale = quantize(x, granularity_of(block), dtype=dtype)
         scale = scale.view(count, ceil_div(rows, block[0]), scale.shape[-1])
     return Quantized(data[:, :rows, :columns] if any(padding) else data, scale)
 
@@ -52,7 +51,7 @@ def quantize_matrices(x: Tensor, block: Block, dtype: torch.dtype | None) -> Qua
 def quantize_rows(a: Tensor, offsets: Tensor, block: Block, dtype: torch.dtype | None = None) -> Quantized:
     """`a` of [M, K], where a scale for the whole tensor is one for each group of rows."""
     if block[0] != WHOLE:
-        return quantize(a, block if block[1] else "row", dtype=dtype)
+        return quantize(a, granularity_of(block), dtype=dtype)
     group, maxima = group_of_each(offsets, a.shape[0]), _row_maxima(a.detach())
     maxima = maxima.new_zeros(offsets.shape[0] + 1).scatter_reduce(0, group, maxima, "amax")
     return quantize(a, "row", dtype=dtype, scale=_scale_of(maxima, dtype)[group, None])

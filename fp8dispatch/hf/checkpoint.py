@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from fp8dispatch.formats import E4M3, E5M2, SCALES, names
-from fp8dispatch.grid import WHOLE, Block, grid_shape
+from fp8dispatch.grid import WHOLE, Block, grid_shape, is_same_grid
 from fp8dispatch.hf.schemes import Scheme
 
 DTYPES = {
@@ -110,8 +110,7 @@ def _take(tensors: dict[str, Stored], weight: Stored, suffixes: list[str], besid
 
 def _check_shape(scale: Stored, wanted: tuple[int, ...], reason: str) -> None:
     """Exporters differ in their axes of size 1, but a grid must not be transposed."""
-    same_sizes = [size for size in scale.shape if size != 1] == [size for size in wanted if size != 1]
-    if not same_sizes or (len(scale.shape) == len(wanted) and scale.shape != wanted):
+    if not is_same_grid(scale.shape, wanted):
         needed = "one value" if math.prod(wanted) == 1 else list(wanted)
         raise ValueError(f"{scale.name} is {list(scale.shape)}, but {reason} needs {needed}")
 

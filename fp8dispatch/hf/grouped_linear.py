@@ -7,12 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fp8dispatch.formats import names
 from fp8dispatch.grouped.gemm import fp8_grouped_gemm
 from fp8dispatch.groups import group_of_each
 from fp8dispatch.nn.config import GemmConfig
-from fp8dispatch.nn.gradients import wants_gradient
-from fp8dispatch.nn.inference import INPUT_GRANULARITY, keeping_dtype
+from fp8dispatch.nn.inference import INPUT_GRANULARITY, keeping_dtype, misread_weight
+from fp8dispatch.ops import wants_gradient
 from fp8dispatch.quantization import Quantized, dequantize, quantize
 
 
@@ -100,11 +99,6 @@ class Float8GroupedLinear(nn.Module):
         return super()._apply(lambda tensor: keeping_dtype(fn, tensor), recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Refuse what `copy_` would cast in silence, and data that comes without its scales."""
-        errors, weight = rest[-1], state.get(prefix + "weight")
-        if weight is not None and (weight.dtype != self.weight.dtype or prefix + "weight_scale" not in state):
-            errors.append(
-                f"{prefix}weight must be {names(self.weight.dtype)} and come with {prefix}weight_scale"
-            )
-        else:
-            super()._load_from_state_dict(state, prefix, *rest)
+        if fault := misread_weight(state, prefix, self.weight.dtype):
+            return rest[-1].append(fault)  # torch's list of errors
+        super()._load_from_state_dict(state, prefix, *rest)

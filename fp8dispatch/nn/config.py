@@ -6,8 +6,8 @@ import torch
 
 from fp8dispatch import registry
 from fp8dispatch.both_layouts import Cast
-from fp8dispatch.formats import E5M2, FP8, names
-from fp8dispatch.grid import SCALINGS
+from fp8dispatch.formats import E5M2, FP8, check_dtype
+from fp8dispatch.grid import SCALINGS, check_scaling
 from fp8dispatch.settings import forced_backend
 
 RECIPES = ("tensorwise", "rowwise", "blockwise")
@@ -32,11 +32,9 @@ class GemmConfig:
     backend: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.scaling, str) or self.scaling not in SCALINGS:
-            raise ValueError(f"unknown scaling {self.scaling!r}; choose from {', '.join(SCALINGS)}")
-        for name, dtype in (("a_dtype", self.a_dtype), ("b_dtype", self.b_dtype)):
-            if dtype is not None and dtype not in FP8:
-                raise TypeError(f"{name} is {dtype!r}; it must be None or one of {names(*FP8)}")
+        check_scaling(self.scaling)
+        check_dtype("a_dtype", self.a_dtype, FP8, optional=True)
+        check_dtype("b_dtype", self.b_dtype, FP8, optional=True)
         if not isinstance(self.fast_accum, bool):
             raise TypeError(f"fast_accum must be True or False, not {self.fast_accum!r}")
         if not isinstance(self.backend, str | None):

@@ -10,23 +10,16 @@ from torch import Tensor, nn
 from fp8dispatch.activations import quantizing_gemm
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, check_arguments, is_single, scale_shape, tensor_argument
 from fp8dispatch.formats import E4M3, OCP, names
-from fp8dispatch.grid import SCALINGS, WHOLE, Block, counts_that_fit, grid_shape, read_axis
+from fp8dispatch.grid import SCALINGS, WHOLE, counts_that_fit, grid_shape, read_axis
 from fp8dispatch.layout import PLAIN_TENSORS, describe
 from fp8dispatch.nn.config import GemmConfig
 from fp8dispatch.nn.gradients import autocast_dtype, frozen_gemm
 from fp8dispatch.nn.stored import StoredWeight
 from fp8dispatch.ops import wants_gradient
-from fp8dispatch.quantization import GRANULARITIES, Quantized, dequantize, quantize
+from fp8dispatch.quantization import Quantized, dequantize, granularity_of, quantize
 
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def granularity(block: Block) -> str | Block:
-    """A block as `quantize` spells it."""
-    return next((name for name, known in GRANULARITIES.items() if known == block), block)
-
-
-INPUT_GRANULARITY = {name: granularity(block) for name, (block, _) in SCALINGS.items()}
+INPUT_GRANULARITY = {name: granularity_of(block) for name, (block, _) in SCALINGS.items()}
 
 
 class Float8InferenceLinear(nn.Linear):
@@ -134,7 +127,7 @@ class Float8InferenceLinear(nn.Linear):
     def from_float(cls, linear: nn.Linear, scaling: str = "rowwise", **options: Any) -> Self:
         """Quantize a layer's weight to e4m3fn. The options are those of `from_quantized`."""
         block = SCALINGS[GemmConfig(scaling).scaling][1]
-        data, scale = quantize(linear.weight, granularity(block), dtype=E4M3)
+        data, scale = quantize(linear.weight, granularity_of(block), dtype=E4M3)
         bias = None if linear.bias is None else linear.bias.detach()
         layer = cls.from_quantized(data, scale, bias, scaling=scaling, **options)
         layer.compute_dtype = linear.weight.dtype
@@ -197,18 +190,9 @@ class Float8InferenceLinear(nn.Linear):
         return super()._apply(convert, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Refuse what `copy_` would cast in silence, and data that comes without its scales."""
-        errors, (data, _) = rest[-1], self.quantized_weight()
         weight = state.get(prefix + "weight")
-        if isinstance(weight, Tensor) and weight.dtype != data.dtype:
-            errors.append(
-                f"{prefix}weight is {names(weight.dtype)}, but the layer holds {names(data.dtype)}. "
-                "Load unquantized weights before to_fp8_inference"
-            )
-            return
-        if weight is not None and prefix + "weight_scale" not in state:
-            errors.append(f"{prefix}weight comes without {prefix}weight_scale")
-            return
+        if fault := misread_weight(state, prefix, self.quantized_weight().data.dtype):
+            return rest[-1].append(fault)  # torch's list of errors
         if isinstance(weight, StoredWeight):
             state[prefix + "weight"] = weight.as_subclass(Tensor)
         for name, own in self._buffers.items():
@@ -217,6 +201,19 @@ class Float8InferenceLinear(nn.Linear):
                 flat = (given.dim() < 2 or own.numel() == 1) and given.numel() == own.numel()
                 state[prefix + name] = (given.reshape(own.shape) if flat else given).float()
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def misread_weight(state: dict[str, Any], prefix: str, dtype: torch.dtype) -> str | None:
+    """Why a state dict is refused: `copy_` would cast its weight in silence, or it has no scales."""
+    weight = state.get(prefix + "weight")
+    if isinstance(weight, Tensor) and weight.dtype != dtype:
+        return (
+            f"{prefix}weight is {names(weight.dtype)}, but the layer holds {names(dtype)}. "
+            "Load unquantized weights before to_fp8_inference"
+        )
+    if weight is not None and prefix + "weight_scale" not in state:
+        return f"{prefix}weight comes without {prefix}weight_scale"
+    return None
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ class Selection:
 def _as_predicate(skip: Skip) -> Callable[[str, nn.Module], bool]:
     if callable(skip):
         return skip
-    patterns = [skip] if isinstance(skip, str) else list(skip or ())
+    skip = skip or ()
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip must be a list of glob patterns or a function of (name, module), not {skip!r}")
 

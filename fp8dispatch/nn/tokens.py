@@ -15,7 +15,7 @@ from fp8dispatch.both_layouts import Cast, quantize_both
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.device import probe
 from fp8dispatch.gemm import fp8_gemm
-from fp8dispatch.layout import Layout
+from fp8dispatch.layout import Layout, span
 from fp8dispatch.nn.config import GemmConfig, casts
 from fp8dispatch.ops import define
 from fp8dispatch.quantization import Quantized
@@ -48,14 +48,9 @@ def _layouts(rows: int, columns: int, block: Sequence[int], dtype: torch.dtype) 
     return request.data, request.scale
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a matrix's first to its last."""
-    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
-
-
 def _quantize(x: Tensor, block: Any, dtype: Any, block_t: Any, dtype_t: Any) -> list[Tensor]:
     plain, transposed = quantize_both(x, block and Cast(tuple(block), dtype), Cast(tuple(block_t), dtype_t))
-    flat = (part.as_strided((_span(part.shape, part.stride()),), (1,)) for part in transposed or ())
+    flat = (part.as_strided((span(part.shape, part.stride()),), (1,)) for part in transposed or ())
     return [*(plain or ()), *flat]
 
 
@@ -64,7 +59,7 @@ def _fake_quantize(x: Tensor, block: Any, dtype: Any, block_t: Any, dtype_t: Any
         torch.ops.fp8dispatch.quantize_both(x, None, block, dtype, None, None, False, False) if block else []
     )
     parts = _layouts(x.shape[1], x.shape[0], block_t, dtype_t or probe(x.device).e4m3)
-    return [*plain, *(x.new_empty(_span(part.shape, part.strides), dtype=part.dtype) for part in parts)]
+    return [*plain, *(x.new_empty(span(part.shape, part.strides), dtype=part.dtype) for part in parts)]
 
 
 def _matrix(data: Tensor, scale: Tensor, rows: int, tokens: int, block: Sequence[int]) -> Quantized:
