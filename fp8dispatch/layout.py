@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import torch
 
@@ -49,10 +49,13 @@ Argument = Spec | type  # anything but a tensor is known by its type alone
 
 
 def signature(value: object) -> Signature:
-    """The fields of a plain tensor's Spec as a bare tuple, which is cheaper to make; else its type."""
-    if type(value) not in PLAIN_TENSORS:
-        return type(value)
-    x: torch.Tensor = value  # type: ignore[assignment]
+    """The fields of a plain tensor's Spec as a bare tuple, which is cheaper to make; else its type.
+
+    A lazily negated tensor, such as ``z.conj().imag``, is not plain: its memory holds other values.
+    """
+    x: Any = value
+    if type(x) not in PLAIN_TENSORS or x.is_neg():
+        return type(x)
     return x.dtype, x.shape, x.stride(), x.device, x.data_ptr() & 15, x.requires_grad
 
 

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 
-from fp8dispatch import GemmConfig, LinearConfig, to_fp8_inference, to_fp8_training
+from fp8dispatch import GemmConfig, LinearConfig, UnsupportedError, to_fp8_inference, to_fp8_training
 from tests.checkpoints import BF16, DEVICE, E4M3, FP32, MOE_MODELS, TOKENS, logits, tiny_model, typical_error
 
 RECIPES = ["tensorwise", "rowwise", "blockwise"]
@@ -89,6 +89,13 @@ def test_each_gemm_of_training_follows_its_own_config():
     assert errors(forward=GemmConfig("blockwise"))[0]
     assert errors(grad_input=GemmConfig("rowwise")) == [False, True, False]
     assert errors(grad_weight=GemmConfig("groupwise")) == [False, False, True]
+
+
+@pytest.mark.parametrize("config", [LinearConfig(), LinearConfig(grad_input=GemmConfig("tensorwise"))])
+def test_a_second_derivative_is_refused(config):
+    experts, (x, choices, weights) = experts_of(to_fp8_training(pair()[1], config)), routed()
+    with pytest.raises(UnsupportedError, match="create_graph"):
+        torch.autograd.grad(experts(x.requires_grad_(), choices, weights).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("input_scales", [None, {"model.layers.1.mlp.experts": 0.02}])

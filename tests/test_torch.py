@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8dispatch import UnsupportedError, dequantize, fp8_gemm, quantize
+from fp8dispatch import UnsupportedError, dequantize, fp8_gemm, fp8_grouped_gemm, quantize
+from fp8dispatch.layout import Layout
 from tests.support import BF16, DEVICE, E4M3, FP16, FP32, Case, Problem, assert_equal
 
 ROWS = Case(70, 200, 336, out=None)
@@ -70,12 +71,39 @@ def test_inductor_gives_the_eager_bits():
     def layer(x, w, out):
         x8 = quantize(x, (1, 128))
         fp8_gemm(x8, quantize(w, (128, 128)).t(), out=out, accumulate=True)
-        return x8.scale, fp8_gemm(x, w.t())
+        return x8.data.view(torch.uint8), x8.scale, fp8_gemm(x, w.t())
 
     x, w, outs = normal(70, 336), normal(200, 336), [normal(70, 200) for _ in range(2)]
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     assert all(map(torch.equal, compiled(x, w, outs[0]), layer(x, w, outs[1])))
     assert torch.equal(*outs)
+
+
+def negated(x):
+    """The same values, as `conj().imag` gives them: the memory holds their negatives."""
+    return torch.complex(x, -x).conj().imag
+
+
+@pytest.mark.parametrize("lazy", ["x", "w", "bias", "grad"])
+@pytest.mark.parametrize("entry", ["gemm", "grouped", "quantized"])
+def test_a_lazily_negated_tensor_keeps_its_sign(entry, lazy, monkeypatch):
+    view = Layout.view  # the reference is to read a tensor's memory alone, as a kernel does
+    monkeypatch.setattr(Layout, "view", lambda self, x: view(self, x._neg_view() if x.is_neg() else x))
+    offsets = torch.tensor([8], dtype=torch.int32, device=DEVICE)
+    given = {"x": normal(8, 64), "w": normal(64, 32), "bias": normal(32), "grad": normal(8, 32)}
+    given = {name: x.float() for name, x in given.items()}
+    multiply = {
+        "gemm": lambda x, w, bias: fp8_gemm(x, w, bias=bias),
+        "grouped": lambda x, w, bias: fp8_grouped_gemm(x, w[None], offsets=offsets, bias=bias[None]),
+        "quantized": lambda x, w, bias: fp8_gemm(quantize(x, "row"), w, bias=bias),
+    }[entry]
+
+    def results(x, w, bias, grad):
+        plain = multiply(x, w, bias)
+        y = multiply(x := x.detach().requires_grad_(), w := w.detach().requires_grad_(), bias)
+        return plain, y, *torch.autograd.grad(y, (w,) if entry == "quantized" else (x, w), grad)
+
+    assert all(map(torch.equal, results(**given), results(**given | {lazy: negated(given[lazy])})))
 
 
 def test_dequantize_compiles():

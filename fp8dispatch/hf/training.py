@@ -13,6 +13,7 @@ from fp8dispatch.grouped.gradients import grad_weight
 from fp8dispatch.grouped.quantization import quantize_groups, quantize_rows
 from fp8dispatch.groups import group_of_each
 from fp8dispatch.nn.config import RECIPES, GemmConfig, LinearConfig
+from fp8dispatch.nn.gradients import refuse_second_order
 
 
 class GroupedProduct:
@@ -67,8 +68,8 @@ class _GemmByGemm(torch.autograd.Function):
         return _multiply(rows, b, offsets, config.forward)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         (rows, b, offsets), grad, gemm = ctx.saved_tensors, grad.contiguous(), ctx.config.grad_weight
         of_rows = _multiply(grad, b.mT, offsets, ctx.config.grad_input) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
