@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp8dispatch import plan
+from fp8dispatch import addresses, fp8_gemm, fp8_grouped_gemm, plan, quantization, quantize
+from fp8dispatch.backend import Offer
 from fp8dispatch.device import described, probe
+from fp8dispatch.grouped import plan as grouped_plan
 from fp8dispatch.layout import allocator
+from fp8dispatch_backends.emulate import Emulate
 from tests.support import DEVICE, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FP32
 
 
@@ -92,3 +95,57 @@ def test_a_launch_makes_its_gpu_current_and_restores_the_other(monkeypatch, befo
     monkeypatch.setattr(plan, "current_gpu", lambda: stack[-1])
     assert plan.on_device(lambda: stack[-1], probed(monkeypatch))() == 1
     assert stack == [before]
+
+
+class Watching(Emulate):
+    """Notes the current GPU at each build and launch, and computes nothing."""
+
+    preference, is_reference = 0, False
+
+    def __init__(self, gpus):
+        self.gpus, self.seen = gpus, []
+
+    def offer(self, step, finish):
+        def build():
+            self.seen.append(("build", self.gpus[-1]))
+            return finish(lambda *arguments: self.seen.append((step, self.gpus[-1])))
+
+        return [Offer("none", 1.0, 1.0, build)]
+
+    def gemm(self, request, device):
+        return self.offer("gemm", lambda at: addresses.from_addresses(at, request))
+
+    def quantize(self, request, device):
+        return self.offer("quantize", lambda launch: launch)
+
+
+@pytest.mark.parametrize("entry", ["gemm", "into out", "unquantized", "quantize", "grouped"])
+def test_a_call_builds_and_runs_on_the_gpu_of_its_tensors(entry, plant, monkeypatch):
+    """The tensors pass for GPU 1's while GPU 0 is current. The third call is a known one."""
+    gpus = [0]
+
+    @contextlib.contextmanager
+    def switch(device):
+        gpus.append(1)
+        yield
+        gpus.pop()
+
+    for module in (plan, grouped_plan, quantization):
+        monkeypatch.setattr(module, "current", switch)
+    for module in (plan, addresses):
+        monkeypatch.setattr(module, "current_gpu", lambda: gpus[-1])
+    monkeypatch.setattr(plan, "_gpu_to_check", lambda handle: 1)
+    plant("watching", backend := Watching(gpus))
+    x, offsets = torch.ones(16, 16), torch.tensor([16], dtype=torch.int32)
+    a, b = x.to(E4M3), x.to(E4M3).t()
+    call, steps = {
+        "gemm": (lambda: fp8_gemm(a, b, 1.0, 1.0), ["gemm"]),
+        "into out": (lambda: fp8_gemm(a, b, 1.0, 1.0, out=x), ["gemm"]),
+        "unquantized": (lambda: fp8_gemm(x, b, None, 1.0), ["quantize", "gemm"]),
+        "quantize": (lambda: quantize(x, "row"), ["quantize"]),
+        "grouped": (lambda: fp8_grouped_gemm(a, b[None], 1.0, 1.0, offsets), ["gemm"]),
+    }[entry]
+    for _ in range(3):
+        call()
+    assert [step for step, _ in backend.seen if step != "build"] == 3 * steps
+    assert {gpu for _, gpu in backend.seen} == {1} and gpus == [0]

@@ -182,6 +182,14 @@ def test_broadcast_axes_are_copied(pose, scaling):
     assert torch.equal(fp8_gemm(**arguments, backend="posing"), fp8_gemm(**arguments, backend="emulate"))
 
 
+def test_partial_blocks_compile(pose):
+    """The compiler never sees torch's operator, whose fake kernel refuses them in torch 2.11."""
+    stand_in, problem = pose(H100), Problem(Case(6, 200, 192, "blockwise", out=None), CPU)
+    compiled = torch.compile(fp8_gemm, fullgraph=True, backend="aot_eager")
+    problem.check(compiled(**problem.arguments(backend="posing")))
+    assert stand_in.calls
+
+
 def test_tensors_in_torchs_own_form_are_passed_as_they_are(pose):
     stand_in = pose(H100)
     given = run(replace(BASE, out_dtype=BF16, bias=BF16, fast_accum=True))
