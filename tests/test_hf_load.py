@@ -136,7 +136,10 @@ def test_modelopt_with_a_file_of_its_own_and_cache_scales(tmp_path):
     checkpoint.tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(0.5)
     del checkpoint.config["quantization_config"]
     folder, settings = checkpoint.write(), {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    (folder / "hf_quant_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json is not valid JSON"):
+        load(folder)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}), "utf-8-sig")
     model = load(folder)
     assert_same_weights(model, checkpoint.reference(), checkpoint)
     checkpoint.config["quantization_config"] = settings | {"quant_method": "modelopt"}

@@ -86,7 +86,10 @@ def _settings(in_config: Any, path: str, hub: dict[str, Any]) -> dict[str, Any]:
     if in_config is not None:
         settings = in_config if isinstance(in_config, dict) else in_config.to_dict()
     elif file := cached_file(path, MODELOPT_FILE, _raise_exceptions_for_missing_entries=False, **hub):
-        settings = json.loads(Path(file).read_text(encoding="utf-8"))
+        try:
+            settings = json.loads(Path(file).read_bytes())
+        except ValueError as fault:
+            raise ValueError(f"{file} is not valid JSON: {fault}") from None
     else:
         raise ValueError(
             f"{path} is no FP8 checkpoint: its config.json has no quantization_config, and there is no "
