@@ -47,8 +47,13 @@ def our_kernel(backend: str, operands: Operands) -> Kernel:
     a, options = _arguments(operands)
     route = _explained(operands, backend).route
     slow = route is not None and registry.backends()[route.backend].is_reference
+
+    def plain(a: Any, b: Any) -> Tensor:
+        """A function, as each peer has. A partial's dictionary of keywords would count as host time."""
+        return fp8_gemm(a, b, backend=backend)
+
     return Kernel(
-        functools.partial(fp8_gemm, backend=backend, **options),
+        functools.partial(fp8_gemm, backend=backend, **options) if options else plain,
         a,
         [w.t() for w in operands.weights],
         operands,

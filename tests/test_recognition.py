@@ -12,7 +12,7 @@ from torch._dynamo.convert_frame import input_codes
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fp8dispatch import UnsupportedError, fp8_gemm, fp8_grouped_gemm, gemm, plan, quantize
+from fp8dispatch import UnsupportedError, fp8_gemm, fp8_grouped_gemm, gemm, plan, quantize, recognition
 from fp8dispatch.activations import quantizing_gemm
 from tests.support import BF16, DEVICE, E4M3, E5M2, FP16, LAYOUTS, Case, Problem
 
@@ -44,6 +44,13 @@ def test_a_repeated_call_is_not_described_again():
     look_ups = plan.cached_plan.cache_info()
     assert torch.equal(fp8_gemm(second, weight), expected)
     assert plan.cached_plan.cache_info() == look_ups
+
+
+def test_only_so_many_calls_are_remembered(monkeypatch):
+    monkeypatch.setattr(recognition, "PLANS_KEPT", 3)
+    for rows in 2 * [*range(1, 9)]:
+        assert fp8_gemm(*operands(rows)).eq(64).all()
+    assert 0 < len(recognition.lookalikes) <= 3
 
 
 def test_a_gradient_is_noticed_after_a_call_without_one():
