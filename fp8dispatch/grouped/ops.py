@@ -7,23 +7,19 @@ import torch
 from torch.compiler import is_compiling
 
 from fp8dispatch import registry
-from fp8dispatch.arguments import Call
+from fp8dispatch.arguments import Call, raise_if_malformed
 from fp8dispatch.grouped.arguments import GroupedCall, check_grouped
 from fp8dispatch.grouped.plan import cached_plan
 from fp8dispatch.groups import OFFSETS, OUT
 from fp8dispatch.layout import describe
-from fp8dispatch.ops import define, run_plan, storage_signature
+from fp8dispatch.ops import INPUTS, OPTIONS, as_tensor, define, run_plan, storage_signature
 from fp8dispatch.plan import Plan
-from fp8dispatch.private import intercepted, raw_environ
+from fp8dispatch.private import intercepted
 from fp8dispatch.recognition import find_plan
 from fp8dispatch.request import GroupAxis
-from fp8dispatch.settings import RAW_BACKEND, RAW_CHECK, forced_backend
+from fp8dispatch.settings import forced_backend
 
-_INPUTS = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias"
-_REST = (
-    "Tensor? out_scale, Tensor offsets, ScalarType? out_dtype, bool accumulate, str? scaling, "
-    "bool fast_accum, str? backend, int paired, str axis"
-)
+_REST = f"Tensor? out_scale, Tensor offsets, {OPTIONS}, str axis"
 
 
 def check_tensors(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis = "m") -> GroupedCall:
@@ -36,15 +32,10 @@ def direct_plan(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupA
     """The plan, if the call may bypass torch's dispatcher."""
     if is_compiling() or intercepted():
         return None
-    state = axis, torch.is_grad_enabled(), raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
     try:
-        return find_plan(cached_plan, tensors, options, state)
+        return find_plan(cached_plan, tensors, (options, axis))
     except (TypeError, RuntimeError):
-        # An unhashable option or a sparse tensor fails before the checks can name it.
-        try:
-            check_tensors(tensors, options, axis)
-        except (TypeError, ValueError) as malformed:
-            raise malformed from None
+        raise_if_malformed(check_tensors, tensors, options, axis)
         raise
 
 
@@ -52,10 +43,7 @@ def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis
     """The product of operands that a plan takes as they are, by the shortest way that is open."""
     if (plan := direct_plan(tensors, options, axis)) is not None:
         return plan(*tensors)
-    arguments = [
-        x if x is None or isinstance(x, torch.Tensor) else tensors[0].new_full((), x, dtype=torch.float32)
-        for x in tensors
-    ]
+    arguments = [as_tensor(x, tensors[0]) for x in tensors]
     if tensors[OUT] is None:
         return torch.ops.fp8dispatch.grouped_gemm(*arguments[:OUT], *arguments[OUT + 1 :], *options, axis)
     torch.ops.fp8dispatch.grouped_gemm_into(*arguments, *options, axis)
@@ -63,8 +51,7 @@ def multiply(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis
 
 
 def _run(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
-    state = axis, False, raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK)
-    return run_plan(find_plan(cached_plan, tensors, options, state, storage_signature), tensors)
+    return run_plan(find_plan(cached_plan, tensors, (options, axis), storage_signature), tensors)
 
 
 def _fake(tensors: tuple[Any, ...], options: tuple[Any, ...], axis: GroupAxis) -> torch.Tensor:
@@ -84,5 +71,5 @@ def _in_place(kernel: Callable[..., torch.Tensor]) -> Callable[..., None]:
     return without_result
 
 
-define(f"grouped_gemm({_INPUTS}, {_REST}) -> Tensor", _allocating(_run), _allocating(_fake))
-define(f"grouped_gemm_into({_INPUTS}, Tensor(a!) out, {_REST}) -> ()", _in_place(_run), _in_place(_fake))
+define(f"grouped_gemm({INPUTS}, {_REST}) -> Tensor", _allocating(_run), _allocating(_fake))
+define(f"grouped_gemm_into({INPUTS}, Tensor(a!) out, {_REST}) -> ()", _in_place(_run), _in_place(_fake))
