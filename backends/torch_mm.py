@@ -42,7 +42,7 @@ class Speed(NamedTuple):
 
 # Least-squares fits to 420 shapes, or 231 with fast accumulation.
 TENSORWISE = Speed(2.78, 0.84, 1473, 0.89, 0.21, 20, doubt=1.1)
-FAST_TENSORWISE = Speed(2.59, 0.84, 1637, 0.82, 0.27, 20, doubt=0.95)
+FAST_TENSORWISE = Speed(2.59, 0.84, 1637, 0.82, 0.27, 20, doubt=1.05)
 ROWWISE = Speed(3.29, 0.72, 1408, 0.94, 0.76, 20)
 FAST_ROWWISE = Speed(3.27, 0.87, 1635, 0.82, 0.84, 20, doubt=1.0)
 BLOCKWISE = Speed(2.2, 0.80, 1412, 1.19, 0.81, 23)

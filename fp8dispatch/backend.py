@@ -69,6 +69,8 @@ class Offer:
     # Gives a GEMM with the same bits that also quantizes `a`, where one is faster than the two launches.
     # That takes the quantizer's source and preset in place of `a` and its scale.
     quantizing: Callable[[QuantizeRequest], "Offer | None"] = lambda quantize: None
+    # Gives a GEMM with the same bits, where another launch suits one right behind a quantizer or a copy.
+    following: Callable[[], "Offer | None"] = lambda: None
 
 
 class Backend(ABC):

@@ -63,12 +63,15 @@ class Route:
     def cost(self) -> float:
         return self.device_us + EXPOSED_HOST_WEIGHT * max(self.host_us - self.device_us, 0)
 
-    def quantizing(self, quantize: QuantizeRequest) -> "Route":
-        """The route that also does the work of `a`'s quantizer, if there is one; else this one."""
-        if self.staging is None or any(step.argument in (A, SCALE_A) for step in self.staging.steps):
-            return self
-        offer = self.offer.quantizing(quantize)
-        return replace(self, offer=offer, quantizes=True) if offer else self
+    def adapted(self, quantize: QuantizeRequest | None) -> "Route":
+        """The route that also does the work of `a`'s quantizer, or that suits the kernels before it."""
+        steps = self.staging.steps if self.staging else ()
+        takes_a_as_given = not any(step.argument in (A, SCALE_A) for step in steps)
+        if quantize and takes_a_as_given and (offer := self.offer.quantizing(quantize)):
+            return replace(self, offer=offer, quantizes=True)
+        if (quantize or steps) and (offer := self.offer.following()):
+            return replace(self, offer=offer)
+        return self
 
     def build(self, device: Device) -> Launch:
         assert device.handle is not None
@@ -131,8 +134,8 @@ def rank(
         except UnsupportedError as refusal:
             verdicts.append(Verdict(name, refusal=str(refusal)))
         else:
-            if quantize and device.timed:  # elsewhere a kernel needs a trial, and those are held in FP8
-                route = route.quantizing(quantize)
+            if device.timed:  # elsewhere a kernel needs a trial, and those are held in FP8
+                route = route.adapted(quantize)
             missing = None if device.handle is None else backends()[name].missing(device)
             if only is None:  # a forced backend is always tried afresh
                 missing = missing or _failed.get((name, route.offer.kernel, device))

@@ -154,6 +154,15 @@ def test_a_block_streams_several_tiles_in_turn(m, n, scaling):
     assert run_every_route("cutlass", problem, lambda route: route.offer.schedule.turns > 1)
 
 
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(("scaling", "fast_accum"), [("rowwise", True), ("blockwise", False)])
+def test_tiles_are_taken_in_several_bands(scaling, fast_accum):
+    """The last band is lower than the others, and warpgroups that take turns get several tiles each."""
+    case = Case(4700, 2000, 8192, scaling, out_dtype=BF16, fast_accum=fast_accum)
+    assert run_every_route("cutlass", Problem(case), lambda route: route.offer.kernel.tiled)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_the_shapes_reach_every_tile(backend, target):

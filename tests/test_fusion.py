@@ -8,6 +8,7 @@ from fp8dispatch.activations import quantizing_gemm
 from fp8dispatch.errors import MismatchError
 from fp8dispatch.grid import SCALINGS, grid_shape
 from fp8dispatch.settings import CHECK
+from fp8dispatch_backends.cutlass.sm90.model import SM_SHARED_BYTES
 from tests.conftest import forget_plans
 from tests.support import BF16, DEVICE, E4M3, FP16, FP32, assert_equal, bytes_of
 from tests.test_overlap import on_hopper, run_behind_a_late_copy
@@ -18,7 +19,7 @@ SHAPES = [(1, 4096, 4096), (2, 272, 584), (3, 1000, 2048), (4, 8000, 128), (2, 2
 
 
 def explained(x, scaling="rowwise", target="sm90"):
-    k = x.shape[-1]
+    k = (x.data if isinstance(x, Quantized) else x).shape[-1]
     weight = torch.empty(4096, k, dtype=E4M3)
     scale = torch.empty(grid_shape((4096, k), SCALINGS[scaling][1]))
     return explain(x, Quantized(weight, scale).t(), scaling=scaling, target=target)
@@ -47,6 +48,19 @@ def test_the_rest_is_quantized_first(x, target):
     explanation = explained(x, target=target)
     assert not explanation.route.quantizes
     assert explanation.preparation
+
+
+@pytest.mark.parametrize(("scaling", "of_x"), [("rowwise", "row"), ("blockwise", (1, 128))])
+def test_behind_a_quantizer_only_the_stages_differ(scaling, of_x):
+    """So the sums keep their order, and no second block fits beside one."""
+    x = torch.empty(16, 4096, dtype=BF16)
+    behind, alone = (explained(a, scaling).route.offer for a in (x, quantize(x, of_x)))
+    assert behind.kernel == alone.kernel
+    assert behind.schedule._replace(stages=0) == alone.schedule._replace(stages=0)
+    sizes = [
+        offer.kernel.shared_bytes(offer.schedule.stages, offer.schedule.splits) for offer in (alone, behind)
+    ]
+    assert sizes[0] < SM_SHARED_BYTES / 2 < sizes[1]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from fp8dispatch.request import GemmRequest
 from fp8dispatch_backends.cutlass.sm90.fusion import fused
 from fp8dispatch_backends.cutlass.sm90.kernel import MOST_GROUPS, TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.launch import build
-from fp8dispatch_backends.cutlass.sm90.model import candidates
+from fp8dispatch_backends.cutlass.sm90.model import behind_a_converter, candidates
 from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 
 HOST_US = 10.0
@@ -35,21 +35,23 @@ def offers(request: GemmRequest, device: Device) -> Iterator[Offer]:
     if request.groups and request.groups.count > MOST_GROUPS:
         raise UnsupportedError(f"it takes at most {MOST_GROUPS} groups")
     for kernel, schedule, time_us in candidates(request, device):
-        choice = request, kernel, schedule, device
-        quantizing = functools.partial(_quantizing, *choice, time_us)
-        yield Offer(kernel, time_us, HOST_US, functools.partial(build, *choice), schedule, quantizing)
+        yield _offer(request, kernel, schedule, device, time_us)
 
 
-def _quantizing(
+def _offer(
     request: GemmRequest,
     kernel: Kernel,
     schedule: Schedule,
     device: Device,
     time_us: float,
-    quantize: QuantizeRequest,
-) -> Offer | None:
-    if (twin := fused(request, kernel, schedule, quantize, device)) is None:
-        return None
-    kernel, schedule = twin
-    choice = request, kernel, schedule, device, quantize
-    return Offer(kernel, time_us, HOST_US, functools.partial(build, *choice), schedule)
+    quantize: QuantizeRequest | None = None,
+) -> Offer:
+    def quantizing(quantize: QuantizeRequest) -> Offer | None:
+        twin = fused(request, kernel, schedule, quantize, device)
+        return twin and _offer(request, *twin, device, time_us, quantize)
+
+    def following() -> Offer:
+        return _offer(request, kernel, behind_a_converter(request, kernel, schedule, device), device, time_us)
+
+    launch = functools.partial(build, request, kernel, schedule, device, quantize)
+    return Offer(kernel, time_us, HOST_US, launch, schedule, quantizing, following)

@@ -24,7 +24,10 @@ constexpr GroupAxis kGroupAxis = GroupAxis(GROUP_AXIS);
 
 constexpr int kWarpgroups = WARPGROUPS;  // that multiply
 constexpr int kSlabs = SLABS;    // slabs of 64 rows that each of them owns
-constexpr int kTileP = 64 * kSlabs * kWarpgroups;
+// The warpgroups take whole tiles in turn, so that one stores while the other multiplies. Else they share each tile.
+constexpr bool kInTurn = IN_TURN;
+constexpr int kTeams = kInTurn ? kWarpgroups : 1, kTeamWarps = 4 * kWarpgroups / kTeams;
+constexpr int kTileP = 16 * kSlabs * kTeamWarps;
 constexpr int kTileQ = TILE_Q;
 constexpr int kTileK = 128;  // one stage, one scale block, and the interval of promotion
 constexpr int kMaxStages = MAX_STAGES;
@@ -51,6 +54,8 @@ struct Params {
   unsigned long long p_cache_hint, q_cache_hint;
   // From one group to the next: the scales' in bytes, the others' in elements.
   long long p_scale_group_stride, q_scale_group_stride, bias_group_stride, out_group_stride;
+  // tiled: for `quotient`, of the clusters in a band, and of the heights of a band and of the last one.
+  unsigned long long per_band_inverse, band_inverse, last_band_inverse;
   long long q_pitch;  // quantizers: of the source at q_map's address, in elements
   int k_size, q_span;
   float amax_limit;
@@ -62,7 +67,8 @@ struct Params {
   int bias_format, accumulate;
   int stages, p_box_rows, q_box_rows;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and how many of those a band has along M.
-  int cluster_p, cluster_q, clusters_p, clusters_q, band, swapped;
+  int cluster_p, cluster_q, clusters_p, clusters_q, band, swapped, lingers;
+  int p_receivers, q_receivers;  // a bit for each block that shares the first block's tile; 0 if no other does
   int rows, taller;  // stream: a tile has `rows` rows, or one more if it is among the first `taller`
   int splits, split_blocks;  // if there are several, the blocks of a cluster each take this much of one tile's K
 
@@ -97,6 +103,9 @@ DEVICE unsigned bias_bits(const Params& x, int index, int size, int group = 0) {
 }
 DEVICE float out_scale_value(const Params& x) { return bytes_of(kOut) > 1 ? 1.f : x.out_scale ? *x.out_scale : x.out_number; }
 
+// The same place in the shared memory of a block of the cluster.
+DEVICE unsigned in_block(const void* place, int rank) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(place), rank); }
+
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // By a shuffle, which tells the compiler that the whole warp agrees.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
@@ -108,6 +117,14 @@ DEVICE void copy_async(float* shared, const float* global) {
 
 // CUTLASS's barriers and fences do not tell the compiler that they order memory.
 DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+// Once, by every warp, when the block's barriers exist. Each role meets the others at a place of its own, so
+// that it can work out its first steps beforehand. Whoever reaches into another block must `cluster_wait` too.
+DEVICE void meet(bool in_cluster) {
+  __syncwarp();
+  asm volatile("barrier.sync 0;" ::: "memory");
+  if (in_cluster) cute::cluster_arrive_relaxed();
+}
 
 DEVICE void wait(const cutlass::arch::ClusterBarrier& barrier, int phase) {
   barrier.wait(phase);

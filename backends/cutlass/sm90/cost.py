@@ -1,8 +1,8 @@
 """How long the SM90 kernels take: a model of a shape's bytes, waves and latencies.
 
-The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2: the tiled kernel's on
-some 1,100 shapes, over which the choice is 1.2% slower than the best offer as a geometric mean.
-The "groups" loop rests on three weight gradients only. Times are microseconds.
+The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2, in some 900 cases.
+On cases that a fit had not seen, its choice was 1.6% slower than the best offer as a geometric mean.
+The "groups" loop rests on 13 weight gradients only. Times are microseconds.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fp8dispatch.layout import ceil_div
 from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
-from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule, bands
 
 
 class Problem(NamedTuple):
@@ -41,7 +41,7 @@ class Fit(NamedTuple):
     cluster: float  # for each doubling of a cluster
     epilogue: float  # for each 128 x 128 of each tile
     received: float  # for each 32 KB that reach an SM
-    from_afar: float  # ... and for its share of those that no other SM has just read
+    from_afar: float  # ... and for its share of those that no other SM reads at the time
     memory_efficiency: float
     others_exposed: float  # the share of the other bytes that compete with the weight's
     idle_gain: float  # under the power limit, the share of idle SMs' time that the busy ones get back
@@ -52,14 +52,18 @@ class Extras(NamedTuple):
     """What only one of the families has."""
 
     per_scale: float = 0  # in each block of K, for each of the weight's scales and 128 rows
-    per_column: float = 0  # ... or for each column, if each has a scale
     reread: float = 0  # ... where several blocks stream the same part of the weight
     third_warpgroup: float = 0  # ... saved, since the tensor cores wait less for promotions
     multicast: float = 0  # ... until the first tile is done, after which the blocks keep step
-    swapped: float = 0  # ... for an SM's share of a tall tile of the weight, which arrives less evenly
-    swapped_split: float = 0  # ... more so where K is split
+    swapped_split: float = 0  # ... where K is split, since a tall tile of the weight arrives less evenly
+    congestion: float = 0  # ... for the square of the 32 KB that L2 serves an SM, over the time to multiply
+    straddling: float = 0  # the share that L2 serves more, where rows do not start on its lines
+    in_order: float = 0  # ... and less, where blocks lie in order because the kernel before them lingered
     narrow_box: float = 0  # in the epilogue, for each further store that 128 bytes of a row take
     by_lanes: float = 0  # ... without TMA; an estimate
+    rounds: float = 0  # the share that it takes longer if a tile cannot be staged whole
+    lingering: float = 0  # the next kernel's later start
+    head_start: float = 0  # saved where the next kernel finds enough idle SMs
     exchange: float = 0  # of sums, where K is split
     per_sender: float = 0  # ... and for each 128 x 128 that another block sends
     idle_memory: float = 0  # the share of idle SMs' bandwidth that the busy ones cannot use
@@ -69,31 +73,36 @@ class Extras(NamedTuple):
 
 
 LOOPS = {
-    "fast": Loop(0.227, 0.0355, 0.0804),
-    "promoted": Loop(0.22, 0.0507, 0.0773),
-    "blocks": Loop(0.276, 0.0, 0.0906),
-    "groups": Loop(0.36, 0.0135, 0.09),
+    "fast": Loop(0.285, 0, 0.0221),
+    "promoted": Loop(0.254, 0.0135, 0.0436),
+    "blocks": Loop(0.288, 0, 0.0505),
+    "groups": Loop(0.31, 0, 0.137),
 }
-STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0591), "blocks": Loop(0.14, 0.0758, 0.0593)}
-TILED = Fit(1.62, 0.164, 0.42, 1.09, 0.0675, 0.362, 0.938, 0, 0.239, 11.0)
-STREAM = Fit(1.34, 0.213, 0.0166, 3.63, 0.242, 0.761, 1.0, 0.487, 0.471, 9.04)
+STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0575), "blocks": Loop(0.176, 0.0972, 0.0185)}
+TILED = Fit(1.99, 0.102, 0.075, 0.841, 0.0675, 0.32, 1, 0, 0.242, 7.41)
+STREAM = Fit(1.41, 0.0795, 0.0193, 4.38, 0.226, 0.802, 1, 0.385, 0.503, 14)
 TILED_EXTRAS = Extras(
-    per_scale=0.0028,
-    per_column=0.001,
-    third_warpgroup=0.0128,
-    multicast=0.007,
-    swapped=0.0238,
-    swapped_split=0.0367,
-    narrow_box=0.0403,
+    per_scale=0.000838,
+    third_warpgroup=0.00956,
+    multicast=0.0205,
+    swapped_split=0.0423,
+    congestion=0.049,
+    straddling=0.535,
+    in_order=0.656,
+    narrow_box=0.0839,
     by_lanes=2.5,
-    exchange=0.75,
-    per_sender=0.337,
-    idle_memory=0.357,
+    rounds=0.126,
+    lingering=0.482,
+    head_start=0.523,
+    exchange=1.29,
+    per_sender=0.266,
+    idle_memory=0.489,
     counter=2.5,
     balance=0.02,
     unshared=0.015,
 )
-STREAM_EXTRAS = Extras(reread=0.0291)
+STREAM_EXTRAS = Extras(reread=0.0535)
+PARTITIONS = 8  # of the chip's SMs
 
 
 def usable_processors(processors: int, cluster: int) -> int:
@@ -103,6 +112,16 @@ def usable_processors(processors: int, cluster: int) -> int:
         if cluster <= 2
         else max(processors * 10 // 11 // cluster, 1) * cluster
     )
+
+
+def _shares(readers: float, sharing: int) -> tuple[float, float]:
+    """Of a tile that `readers` SMs load at once: the share for each that comes from afar, and that L2 serves.
+
+    Requests from one partition are merged, and the readers are taken to lie at random.
+    """
+    requests = max(readers / sharing, 1)
+    partitions = PARTITIONS * (1 - (1 - 1 / PARTITIONS) ** requests)
+    return 1 / readers / sharing, partitions / requests / sharing
 
 
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
@@ -129,23 +148,31 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     multiplying -= extra.third_warpgroup * (kernel.warpgroups == 3)
     if sums == "blocks":
         multiplying += extra.per_scale * tile.q / kernel.granule * tile.p / 128
-    elif sums == "groups":
-        multiplying += extra.per_column * tile.q
-    from_afar = p_size / across / min(schedule.cluster_q, across)
-    from_afar += q_size / down / min(schedule.cluster_p, down)
+
+    # The tiles in flight fill a band, and as many lines across it as it takes.
+    in_flight, band_count = min(down * across, load * processors / splits), bands(m, k, tile.teams)
+    in_band = min((across if schedule.swapped else down) / band_count, in_flight)
+    p_readers, q_readers = (in_band, in_flight / in_band)[:: 1 if schedule.swapped else -1]
+    p_afar, p_served = _shares(p_readers, min(schedule.cluster_q, across))
+    q_afar, q_served = _shares(q_readers, min(schedule.cluster_p, down))
+    served = (p_size * p_served + q_size * q_served) * load
+    served *= (1 + extra.straddling * (k % TILE_K > 0)) * (1 - extra.in_order * schedule.lingers)
     per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
-    per_block += fit.from_afar * from_afar * load + extra.multicast * (sharing > 1) / waves
-    if schedule.swapped:
-        per_block += extra.swapped * load / across + extra.swapped_split * (splits > 1)
-    per_block += extra.reread * (across > 1)
+    per_block += fit.from_afar * (p_size * p_afar + q_size * q_afar) * load
+    per_block += extra.congestion * served**2 / multiplying + extra.multicast * (sharing > 1) / waves
+    per_block += extra.swapped_split * (schedule.swapped and splits > 1) + extra.reread * (across > 1)
 
     storing = extra.by_lanes if kernel.variant.by_lanes else extra.narrow_box * (128 // kernel.box_bytes - 1)
-    epilogue = (fit.epilogue * out_bytes / 2 + storing * (not schedule.swapped)) * area
-    computing = waves * (ceil_div(k, TILE_K * splits) * per_block + epilogue)
+    staging = fit.epilogue * out_bytes / 2 * (1 + extra.rounds * (not kernel.stages_whole_tile))
+    epilogue = (staging + storing * (not schedule.swapped)) * area
+    exposed = waves if tile.teams == 1 else 1  # epilogues that no other warpgroup's work hides
+    computing = waves * ceil_div(k, TILE_K * splits) * per_block + exposed * epilogue
     if schedule.on_demand and kernel.warpgroups > 1:
         computing *= 1 - extra.balance
     computing *= 1 + extra.unshared * (sharing == 1) * (1 - 1 / waves)
     reading = traffic * (1 + extra.idle_memory * (1 - load)) / (fit.memory_efficiency * bandwidth)
     once = fit.fixed + fit.scales * bool(kernel.granule) + fit.cluster * math.log2(sharing * splits)
     once += extra.exchange * (splits > 1) + extra.per_sender * area * (splits - 1)
+    idle = min(max(processors / (groups * down * across * splits) - 1, 0), 1)  # for each busy SM
+    once += extra.lingering * schedule.lingers - extra.head_start * idle
     return once + extra.counter * schedule.on_demand + smooth_max(computing, reading)

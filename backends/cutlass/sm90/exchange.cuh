@@ -10,9 +10,7 @@ constexpr int kPieces = kTileQ / 8;  // of 8 columns: four sums for each thread
 DEVICE void send_piece(float4* slot, const cutlass::arch::ClusterTransactionBarrier& received, int owner, const float* piece) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                :
-               : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(slot), owner)),
-                 "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&received), owner)), "f"(piece[0]),
-                 "f"(piece[1]), "f"(piece[2]), "f"(piece[3])
+               : "r"(in_block(slot, owner)), "r"(in_block(&received, owner)), "f"(piece[0]), "f"(piece[1]), "f"(piece[2]), "f"(piece[3])
                : "memory");
 }
 

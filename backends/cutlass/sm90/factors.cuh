@@ -9,6 +9,12 @@
 constexpr int kFetchers = 96;  // threads
 constexpr int kBiases = kMaySwap && kTileP > kTileQ ? kTileP : kTileQ;
 
+// For a thread's sum i, from factors that lie by place_of_column.
+DEVICE float of_column(const float4* factors, int i) {
+  const float4 run = factors[i / 8 * 4 + lane_index() % 4];
+  return (&run.x)[i % 8 / 4 * 2 + i % 2];
+}
+
 struct Factors {
   float4 scales[kTileQ / 4], biases[kBiases / 4];  // by place_of_column; swapped operands have a bias for each row
   float rows[kTileP];
@@ -16,11 +22,11 @@ struct Factors {
   Fp8Divider divider;
   cutlass::arch::ClusterBarrier full, empty;
 
-  DEVICE void init() { full.init(kFetchers), empty.init(32 * kMathWarps); }
+  DEVICE void init() { full.init(kFetchers), empty.init(32 * kTeamWarps); }
 
   // Every load is issued before the first is used: a short tile is over in two trips to memory.
   DEVICE void fetch(const Params& params, Tile next, int thread, int phase) {
-    constexpr int kRounds = (kBiases + kFetchers - 1) / kFetchers;
+    constexpr int kTrips = (kBiases + kFetchers - 1) / kFetchers;
     const bool swapped = is_swapped(params);
     // Three warpgroups leave this warp too few registers for what the compiler would work out ahead.
     if (kWarpgroups == 3) asm volatile("" : "+r"(thread));
@@ -30,16 +36,16 @@ struct Factors {
       if (params.p_scale) copy_async(rows + row, p_grid(params, next.group).at(next.p + row));
       else rows[row] = params.p_number;
     }
-    float divisor = out_scale_value(params), scale[kRounds];
-    unsigned bias[kRounds];
+    float divisor = out_scale_value(params), scale[kTrips];
+    unsigned bias[kTrips];
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
+    for (int i = 0; i < kTrips; ++i) {
       const int index = kFetchers * i + thread;
       scale[i] = kBlockScaled || kFetchers * i >= kTileQ ? 1.f : q_grid(params, next.group).value(next.q + index);
       bias[i] = bias_bits(params, (swapped ? next.p : next.q) + index, swapped ? params.p_size : params.q_size, next.group);
     }
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
+    for (int i = 0; i < kTrips; ++i) {
       const int index = kFetchers * i + thread, place = place_of_column(index);
       if (!kBlockScaled && index < kTileQ) (&scales->x)[place] = scale[i];
       if (index < kBiases) (&biases->x)[swapped ? index : place] = bits_to_float(bias[i], params.bias_format);
@@ -62,27 +68,23 @@ struct Factors {
     const float common = kBlockScaled ? 1.f : scales->x;
     const Fp8Divider divide = divider;
     auto rounded = [&](float value) { return bytes_of(kOut) == 1 ? divide(value) : value; };
+    auto by_row = [&](int i) { return sums[i] * (i % 4 < 2 ? upper : lower); };
 
+    // Reading the columns' factors takes longer than all else, so none is read in vain.
     auto with_results = [&](auto use) ALWAYS_INLINE {
       if (columns_alike) return use([&](int i) { return rounded(sums[i] * ((i % 4 < 2 ? upper : lower) * common)); });
-      use([&](int i) {
-        int run = i / 8 * 4 + lane_index() % 4, column = i % 8 / 4 * 2 + i % 2;
-        const float4 scale = scales[run], bias = biases[run];
-        float scaled = sums[i] * (i % 4 < 2 ? upper : lower);
-        return rounded(fmaf(scaled, kBlockScaled ? 1.f : (&scale.x)[column], (&bias.x)[column]));
-      });
+      if (!kBlockScaled && !params.bias) return use([&](int i) { return rounded(by_row(i) * of_column(scales, i)); });
+      use([&](int i) { return rounded(fmaf(by_row(i), kBlockScaled ? 1.f : of_column(scales, i), of_column(biases, i))); });
     };
     if (!is_swapped(params)) {
-      store_slab(params, with_results, buffers[warp][slab % kBuffers], here, here.p + row);
+      store_slab(params, with_results, buffers[warp], slab, here, here.p + row);
     } else if constexpr (kMaySwap) {
       const float* bias = &biases->x + row + lane_index() / 4;
       const float upper_bias = bias[0], lower_bias = bias[8];
       auto result = [&](int i) {
-        const float4 scale = scales[i / 8 * 4 + lane_index() % 4];
-        return fmaf(sums[i] * (&scale.x)[i % 8 / 4 * 2 + i % 2], i % 4 < 2 ? upper : lower, i % 4 < 2 ? upper_bias : lower_bias);
+        return fmaf(sums[i] * of_column(scales, i), i % 4 < 2 ? upper : lower, i % 4 < 2 ? upper_bias : lower_bias);
       };
-      Box* boxes = buffers[warp / 4 * 4][0] + slab % kBuffers * 4 * kBoxes;
-      store_swapped_slab(params, result, boxes, warp, here.p + row / 64 * 64, here.q);
+      store_swapped_slab(params, result, buffers[warp / 4 * 4][0], slab, warp, here.p + row / 64 * 64, here.q);
     }
     if (slab == kSlabs - 1) empty.arrive();
   }

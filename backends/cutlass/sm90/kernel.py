@@ -32,6 +32,7 @@ class Tile(NamedTuple):
     family: Literal["tiled", "stream"]
     p: int
     q: int
+    teams: int = 1  # warpgroups that take whole tiles in turn; if 1, they share each
 
 
 class Variant(NamedTuple):
@@ -78,7 +79,7 @@ class Kernel:
         grouped = f", grouped along {self.variant.group_axis}" if self.variant.group_axis else ""
         formats = "{} by {} to {}".format(*(FORMAT_NAMES[dtype] for dtype in self.variant[:3]))
         source = f", quantizing {FORMAT_NAMES[self.variant.source]}" if self.variant.source else ""
-        shape = f"{self.tile.family} {self.tile.p}x{self.tile.q}"
+        shape = f"{self.tile.family} {self.tile.p}x{self.tile.q}{' in turn' * (self.tile.teams > 1)}"
         return f"{shape}, {formats}, {self.variant.sums}{grouped}{source}"
 
     @functools.cached_property
@@ -91,6 +92,11 @@ class Kernel:
         return 3 if self.tile.p == 192 else min(self.tile.p // 64, 2)
 
     @functools.cached_property
+    def slabs(self) -> int:
+        """The parts of 64 rows that each of them owns."""
+        return self.tile.p * self.tile.teams // 64 // self.warpgroups
+
+    @functools.cached_property
     def may_swap(self) -> bool:
         """Whether a tiled kernel's main loop is the same for either order of the operands."""
         variant = self.variant
@@ -100,7 +106,8 @@ class Kernel:
     @functools.cached_property
     def may_split(self) -> bool:
         """Whether the blocks of a cluster can share one tile's K. Larger tiles leave no room for an inbox."""
-        return not self.tiled or (self.tile.p == 128 and self.tile.q <= 128 and not self.variant.group_axis)
+        small = self.tile.p == 128 and self.tile.q <= 128 and self.tile.teams == 1
+        return not self.tiled or (small and not self.variant.group_axis)
 
     @functools.cached_property
     def quantizers(self) -> int:
@@ -118,9 +125,13 @@ class Kernel:
     @functools.cached_property
     def batch(self) -> int:
         """The blocks whose scales come together, and after which the tensor cores' queue drains."""
-        if self.variant.sums == "groups" and not self.variant.group_axis and self.tile[1:] == (256, 96):
+        if (
+            self.variant.sums == "groups"
+            and not self.variant.group_axis
+            and self.tile[1:3] in ((256, 96), (128, 160))
+        ):
             return 8
-        return 8 if self.partials == 2 and self.tile.p * self.tile.q >= 128 * 128 else 4
+        return 8 if self.partials == 2 and self.tiled else 4
 
     @functools.cached_property
     def granule(self) -> int:
@@ -131,8 +142,8 @@ class Kernel:
 
     @functools.cached_property
     def sum_registers(self) -> int:
-        slabs, width = self.tile.p // 64 // self.warpgroups, self.tile.q
-        return (slabs + self.partials) * width // 2 + (width // 4 if self.granule == 1 else 0)
+        width = self.tile.q
+        return (self.slabs + self.partials) * width // 2 + (width // 4 if self.granule == 1 else 0)
 
     @functools.cached_property
     def math_registers(self) -> int:
@@ -169,22 +180,28 @@ class Kernel:
         p, q = self.tile.p, self.tile.q
         if not self.tiled:
             return Memory(MOST_STAGES, 0, round_up(self._with_rings(8 * q + 64, MOST_STAGES), 1024))
-        factors = 4 * (p + q + (max(p, q) if self.may_swap else q)) + 88 + 56 * self.may_split
+        teams = self.tile.teams
+        factors = teams * (4 * (p + q + (max(p, q) if self.may_swap else q)) + 88) + 56 * self.may_split
         groups = 8 * MOST_GROUPS + 256 if self.variant.group_axis else 0  # their table, and the tickets
         box_each = 4 * self.warpgroups * 16 * self.box_bytes
-        whole_tile = p * q * self.staged_dtype.itemsize // box_each
+        whole_tile = teams * p * q * self.staged_dtype.itemsize // box_each
         for stages in range(MOST_STAGES, 2, -1):
             fixed = self._with_rings(factors + groups, stages)
             boxes = min(whole_tile, (SHARED_BYTES - stages * self.stage_bytes - fixed) // box_each)
-            # Past four stages, a tile that leaves in one round is worth more than another stage.
-            if boxes == whole_tile or (boxes > 0 and stages <= 4):
+            # Past four stages, a tile that leaves at once is worth more than another, unless that is hidden.
+            if boxes == whole_tile or (boxes > 0 and (stages <= 4 or teams > 1)):
                 boxes = ceil_div(whole_tile, ceil_div(whole_tile, boxes))
                 return Memory(stages, boxes, round_up(boxes * box_each + fixed, 1024))
         raise AssertionError(f"{self} does not fit shared memory")
 
+    @functools.cached_property
+    def stages_whole_tile(self) -> bool:
+        """Whether a warp can stage all its results without waiting for any to leave."""
+        return self.memory.boxes * self.box_bytes == self.slabs * self.tile.q * self.staged_dtype.itemsize
+
     def _with_rings(self, before: int, stages: int) -> int:
         """The bytes `before` the rings, and then their barriers and the block scales."""
-        scales = self.tile.p + self.tile.q // self.granule if self.granule else 0
+        scales = self.tile.p + self.tile.q // self.granule + 4 * (self.granule == 1) if self.granule else 0
         batches, alignment = ceil_div(stages, self.batch) + 1, 32 * self.batch
         barriers = round_up(before + 16 * stages + 16, alignment) + alignment
         return barriers + batches * round_up(4 * self.batch * scales, alignment)
@@ -200,6 +217,8 @@ class Kernel:
         operands = self.variant[:2] if self.tiled else self.variant[1::-1]
         formats = "".join(FORMAT_NAMES[dtype] for dtype in operands).upper()
         boxes_per_slab = tile.q * self.staged_dtype.itemsize // self.box_bytes
+        one_by_one = self.box_bytes == 128 and self.stages_whole_tile  # each leaves as soon as it is full
+        in_round = 1 if one_by_one else max(min(boxes, boxes_per_slab), 1)
         defines: dict[str, object] = {
             "MMA_ATOM": f"MMA_64x{tile.q}x32_F32{formats}_SS_TN",
             "TILED": self.tiled,
@@ -209,7 +228,8 @@ class Kernel:
             "QUANTIZERS": self.quantizers,
             "SOURCE_IS_FP16": self.variant.source == torch.float16,
             "Q_FORMAT": FP8.index(operands[1]),
-            "SLABS": tile.p // 64 // self.warpgroups,
+            "SLABS": self.slabs,
+            "IN_TURN": tile.teams > 1,
             "TILE_Q": tile.q,
             "PARTIALS": self.partials,
             "BATCH": self.batch,
@@ -218,8 +238,8 @@ class Kernel:
             "STAGED_FORMAT": FORMAT_CODES[self.staged_dtype],
             "OUT_BY_TMA": not self.variant.by_lanes,
             "BOX_BYTES": self.box_bytes,
-            "BOXES": min(boxes, boxes_per_slab),
-            "BUFFERS": max(1, boxes // boxes_per_slab),
+            "BOXES": in_round,
+            "BUFFERS": boxes // in_round,
             "MAX_STAGES": stages,
             "STAGES_OFFSET": stages_offset,
             "THREADS": self.threads,

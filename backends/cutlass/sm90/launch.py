@@ -51,8 +51,7 @@ def build(
     if schedule.on_demand:
         run = _with_counter(kernel, run, argument, device.handle)
 
-    swapped = schedule.swapped or not kernel.tiled
-    at = _launch(kernel, run, argument, swapped, tensor_scales(request, quantize))
+    at = _launch(kernel, run, argument, schedule.swapped, tensor_scales(request, quantize))
     return from_addresses(at, request, quantize)
 
 

@@ -52,6 +52,42 @@ struct FastMultiplier {
   }
 };
 
+// The same sums, by warpgroups that take tiles in turn.
+struct AlternatingMultiplier {
+  Stages stages;
+  ScaleRing& no_scales;
+
+  // Passes over the other warpgroup's tile, and waits until it has issued all its wgmmas.
+  DEVICE void await_turn(int blocks) {
+    const unsigned end = stages.cursor.index + blocks, rounds = end / stages.params.stages;
+    stages.cursor = {int(end - rounds * stages.params.stages), stages.cursor.phase ^ int(rounds & 1)};
+    asm volatile("bar.sync %0, 256;" ::"r"(3 + stages.warp / 4) : "memory");
+  }
+
+  template <class Retire>
+  DEVICE void multiply_tile(Sums& sums, int blocks, Retire retire, bool hands_on) {
+    int held = 0;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, stages.advance()) {
+      stages.wait_until_full();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        stages.multiply(sums[slab], slab, block > 0);
+        if (slab == 0) cute::warpgroup_wait<1>();
+        if (slab == 0 && block > 0) stages.release(held);
+      }
+      held = stages.cursor.index;
+    }
+    if (hands_on) asm volatile("bar.arrive %0, 256;" ::"r"(4 - stages.warp / 4) : "memory");
+    cute::warpgroup_wait<0>();
+    stages.release(held);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) retire(slab);
+  }
+};
+
 // Q's scales for one block: one for each granule, or for each of this thread's columns.
 struct ColumnScales {
   static constexpr int kCount = kGranule == 1 ? kTileQ / 4 : kScalesQ;
@@ -171,4 +207,5 @@ struct PromotingMultiplier {
   }
 };
 
-using Multiplier = cute::conditional_t<kPartials == 0, FastMultiplier, PromotingMultiplier>;
+using SharingMultiplier = cute::conditional_t<kPartials == 0, FastMultiplier, PromotingMultiplier>;
+using Multiplier = cute::conditional_t<kInTurn, AlternatingMultiplier, SharingMultiplier>;

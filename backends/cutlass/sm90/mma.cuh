@@ -10,7 +10,8 @@ using Slab = float[kTileQ / 2];
 using Sums = Slab[kSlabs];
 
 // The first of a warp's 16 rows in one of its slabs.
-DEVICE int warp_row(int warp, int slab) { return (warp / 4 * kSlabs + slab) * 64 + warp % 4 * 16; }
+DEVICE int slab_row(int warp, int slab) { return ((kInTurn ? 0 : warp / 4) * kSlabs + slab) * 64; }
+DEVICE int warp_row(int warp, int slab) { return slab_row(warp, slab) + warp % 4 * 16; }
 
 // Keeps the compiler from moving a use of registers across the asynchronous wgmmas that write them.
 DEVICE void pin(Slab& slab) {
@@ -32,7 +33,7 @@ struct Stages {
   Cursor cursor;
   // The first stage's barrier in the block that this lane tells. Behind a shuffle, which ptxas does not
   // repeat, it stays in a register, and is not worked out anew while the tensor cores wait.
-  unsigned remote_empty = !kTiled || kGroupAxis == kGroupsAlongK ? 0 : __shfl_sync(~0u, cute::set_block_rank(cute::cast_smem_ptr_to_uint(ring.empty), is_split(params) ? cute::block_rank_in_cluster() : lane_index() % 8), lane_index());
+  unsigned remote_empty = !kTiled || kGroupAxis == kGroupsAlongK ? 0 : __shfl_sync(~0u, in_block(ring.empty, is_split(params) ? cute::block_rank_in_cluster() : lane_index() % 8), lane_index());
 
   DEVICE void wait_until_full() { wait(ring.full[cursor.index], cursor.phase); }
   DEVICE void advance() { cursor.advance(params.stages); }
@@ -42,7 +43,7 @@ struct Stages {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kTileK / 32; ++step)
-      mma(result, descriptor((warp / 4 * kSlabs + slab) * 64, step), descriptor(kTileP, step), add || step > 0,
+      mma(result, descriptor(slab_row(warp, slab), step), descriptor(kTileP, step), add || step > 0,
           cute::make_int_sequence<kTileQ / 2>{});
     cute::warpgroup_commit_batch();
   }

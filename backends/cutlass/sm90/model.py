@@ -17,11 +17,15 @@ from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
 STREAM_WIDTHS = (16, 32, 64)
 MOST_TILED = 9
 # The widths for each height.
-TILES = {64: (48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256: (112, 128)}
+TILES = {64: (32, 48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256: (112, 128)}
 # The weight's blocks of scales cut the widths that are no multiple of 32 into many parts.
 BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 256: (128,)}
 # A scale for each column takes registers, and so does dividing by an output's scale.
 CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (64, 96)}
+# Two slabs share each read of a column's scale, so that 256x64 is faster than 128x128.
+COLUMN_TILES = {**CROWDED_TILES, 128: (64, 96, 160)}
+# A warpgroup that holds a whole tile has no registers left for partial sums.
+WIDTHS_IN_TURN = (128, 144, 160)
 GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (256, 96), (256, 128))
 # The values of M that a weight's tiles are chosen for. Powers of two are common, and count four times.
 TYPICAL_ROWS = (
@@ -31,7 +35,7 @@ TYPICAL_ROWS = (
 
 SM_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each block
-MANY_ROWS = 1536
+MANY_ROWS, LONG_K = 1536, 5120
 SMALL_WEIGHT, MEDIUM_WEIGHT, LARGE_WEIGHT = 8e6, 20e6, 50e6  # bytes
 
 
@@ -66,8 +70,13 @@ def scales_by_tma(request: GemmRequest, schedule: Schedule) -> bool:
 def tiled_kernels(variant: Variant) -> list[Kernel]:
     crowded = variant.sums == "groups" or (variant.sums != "fast" and variant.out_dtype.itemsize == 1)
     widths = CROWDED_TILES if crowded else BLOCK_TILES if variant.sums == "blocks" else TILES
+    if variant.sums == "groups" and not variant.group_axis:
+        widths = COLUMN_TILES
     shapes = [(p, q) for p in widths for q in widths[p] if not variant.group_axis or (p, q) in GROUPED_TILES]
-    return [kernel_for(Tile("tiled", *shape), variant) for shape in shapes]
+    tiles = [Tile("tiled", *shape) for shape in shapes]
+    if variant.sums == "fast" and not variant.group_axis:
+        tiles += [Tile("tiled", 128, q, teams=2) for q in WIDTHS_IN_TURN]
+    return [kernel_for(tile, variant) for tile in tiles]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,7 +90,7 @@ def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kern
     def ranking(m: int) -> list[tuple[float, int]]:
         """The streaming kernels, which always stay, come in as one more index."""
         problem = weight._replace(m=m)
-        choices = [[(x, y) for y in _tiled(problem, x, multicast=False)] for x in kernels]
+        choices = [[(x, y) for y in _tiled(problem, x, every_pair=False)] for x in kernels]
         choices.append(list(_streamed(problem, variant)))
         times = (min((time_us(problem, *x) for x in each), default=math.inf) for each in choices)
         return sorted((time, index) for index, time in enumerate(times))
@@ -96,7 +105,7 @@ def kernels_of_weight(weight: Problem, variant: Variant, most: int) -> list[Kern
     return [kernels[index] for index in kept]
 
 
-def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator[Schedule]:
+def _tiled(problem: Problem, kernel: Kernel, every_pair: bool = True) -> Iterator[Schedule]:
     tile, stages = kernel.tile, kernel.memory.stages
     is_small = problem.m * problem.n < 64 * 64 * problem.processors  # else small tiles fill the GPU unsplit
     for swapped in (False, True) if kernel.may_swap else (False,):
@@ -110,10 +119,18 @@ def _tiled(problem: Problem, kernel: Kernel, multicast: bool = True) -> Iterator
         # With many rows the weight is in L2 for most of its readers, and sharing the activation saves more.
         pairs_rows &= problem.m <= MANY_ROWS or height < width
         pairs = [(1, 2), *[(2, 1)] * pairs_rows, *[(1, 4)] * (down == 1 and height % 32 == 0)]
-        for cluster in (1, 1), *pairs * multicast:
+        for cluster in (1, 1), *(pairs if every_pair else [(2, 1) if pairs_rows else (1, 2)]):
             if across >= cluster[1]:
                 cluster_p, cluster_q = cluster[::order]
                 yield Schedule(stages, cluster_p=cluster_p, cluster_q=cluster_q, swapped=swapped)
+        # Blocks that start on an empty GPU lie in order, so that those which read one tile are neighbours.
+        if (
+            down > 2
+            and problem.k >= LONG_K
+            and tile.p * tile.q < 128**2
+            and down * across <= problem.processors
+        ):
+            yield Schedule(stages, swapped=swapped, lingers=True)
         for splits in (2, 3, 4) if kernel.may_split and is_small else ():
             room = (SHARED_BYTES - kernel.shared_bytes(0, splits)) // kernel.stage_bytes
             # The partitions may hold one cluster of three less than their SMs suggest.
@@ -144,7 +161,9 @@ def _grouped(problem: Problem, variant: Variant, groups: Groups) -> Iterator[tup
     cases = list(_likely_divisions(problem, groups))
     for kernel in tiled_kernels(variant):
         # Tall tiles of uneven groups always pair, since a pair loads only the half of a tile that has rows.
-        pairs = (2,) if groups.axis == "m" and kernel.warpgroups > 1 else (1, 2)
+        pairs: tuple[int, ...] = (2,) if groups.axis == "m" and kernel.warpgroups > 1 else (1, 2)
+        if groups.axis == "m" and kernel.warpgroups == 1 and problem.m < 32 * groups.count:
+            pairs = (1,)  # there is next to nothing to share
         for cluster_q in pairs if problem.m >= kernel.tile.p and problem.n > kernel.tile.q else (1,):
             for on_demand in (False, True) if groups.axis == "m" else (False,):
                 schedule = Schedule(kernel.memory.stages, cluster_q=cluster_q, on_demand=on_demand)
@@ -182,5 +201,19 @@ def stream_stages(weight_bytes: int, kernel: Kernel, per_sm: int, splits: int) -
     large weight takes all the shared memory that is its share, in stages that it hardly needs.
     """
     leaves_room = per_sm == 1 and weight_bytes < (MEDIUM_WEIGHT if splits > 1 else SMALL_WEIGHT)
-    share = SM_SHARED_BYTES // (2 if leaves_room else per_sm) - RESERVED_SHARED_BYTES
+    return _stages_in_share(kernel, 2 if leaves_room else per_sm, splits)
+
+
+def behind_a_converter(request: GemmRequest, kernel: Kernel, schedule: Schedule, device: Device) -> Schedule:
+    """A converter's blocks lie unevenly, so streaming blocks that left room would land two to an SM."""
+    if kernel.tiled:
+        return schedule
+    blocks = ceil_div(schedule.tiles, schedule.turns) * ceil_div(request.m, kernel.tile.q) * schedule.splits
+    return schedule._replace(
+        stages=_stages_in_share(kernel, ceil_div(blocks, device.processors), schedule.splits)
+    )
+
+
+def _stages_in_share(kernel: Kernel, per_sm: int, splits: int) -> int:
+    share = SM_SHARED_BYTES // per_sm - RESERVED_SHARED_BYTES
     return min(kernel.memory.stages, (share - kernel.shared_bytes(0, splits)) // kernel.stage_bytes)

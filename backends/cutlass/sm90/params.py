@@ -10,12 +10,11 @@ from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
 from fp8dispatch_backends.cutlass.sm90.fusion import span_of
 from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma
-from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule, bands
 from fp8dispatch_backends.cutlass.sm90.tensor_map import Stack, descriptor
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
 ROWS_READ_ONCE = 1024  # up to here all users of a weight's tile run at once, so L2 need not keep it
-BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a band is crossed, at least
 # Fetching 256 bytes at a time suits the memory best, but delays a short kernel's first stage.
 LONG_STREAM_BYTES = 48 << 20
 
@@ -74,7 +73,6 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
     k_blocks = ceil_div(request.k, TILE_K)
     rows_per_weight = request.m // groups.count if kernel.variant.group_axis == "m" else request.m
     weight_hint = EVICT_FIRST if rows_per_weight <= ROWS_READ_ONCE else EVICT_NORMAL
-    bands = ceil_div(request.m, max(BAND_ROWS, BAND_BYTES // request.k))
     return {
         "out_p_stride": shape.out.strides[0],
         "out_q_stride": shape.out.strides[1],
@@ -98,8 +96,11 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
         "cluster_q": schedule.cluster_q,
         "clusters_p": shape.clusters_p,
         "clusters_q": shape.clusters_q,
-        "band": ceil_div(shape.clusters_q if schedule.swapped else shape.clusters_p, bands),
+        **_band_fields(request, kernel, schedule, shape),
+        "p_receivers": _receivers(schedule.cluster_q, schedule.cluster_p),
+        "q_receivers": _receivers(schedule.cluster_p, 1),
         "swapped": schedule.swapped,
+        "lingers": schedule.lingers,
         "rows": p_size // shape.clusters_p,
         "taller": p_size % shape.clusters_p,
         "splits": schedule.splits,
@@ -118,10 +119,22 @@ def source_fields(quantize: QuantizeRequest | None) -> dict[str, float]:
     }
 
 
+def _band_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape: Geometry) -> dict[str, int]:
+    rows, columns = (shape.clusters_p, shape.clusters_q)[:: -1 if schedule.swapped else 1]
+    band = ceil_div(rows, bands(request.m, request.k, kernel.tile.teams))
+    divisors = {"per_band": band * columns, "band": band, "last_band": rows % band or band}
+    # The high half of this times twice a dividend is the exact quotient, for all that are below 2^31.
+    return {"band": band} | {f"{name}_inverse": 2**63 // x + 1 for name, x in divisors.items()}
+
+
+def _receivers(count: int, step: int) -> int:
+    return sum(1 << i * step for i in range(count)) if count > 1 else 0
+
+
 def _grid_fields(name: str, side: Operand, group_stride: int) -> dict[str, int]:
-    stride, k_stride = side.scale.strides if side.scale else (0, 0)
+    stride, k_stride = side.scale_strides
     return {
-        f"{name}_shift": max(side.block[0].bit_length() - 1, 0),
+        f"{name}_shift": side.shifts[0],
         f"{name}_stride": 4 * stride,
         f"{name}_k_stride": 4 * k_stride,
         f"{name}_scale_group_stride": 4 * group_stride,

@@ -17,7 +17,7 @@ DEVICE int place_of_column(unsigned column) {
 
 struct alignas(32 * kBatch) ScaleBatch {
   float p[kTileP][kBatch];  // swizzled by the width of a row
-  float q[kBatch][kScalesQ];
+  float q[kBatch][kScalesQ + 4 * (kGranule == 1)];  // or a column's blocks would all be in one bank
 
   // Of row `eights` + `row`, where the first is a multiple of 8.
   DEVICE float& of_p(int eights, unsigned row, unsigned block) {
@@ -39,6 +39,11 @@ DEVICE const TensorMap* p_scale_map(const Params& x, int p) {
   return kTiled && x.p_scales_by_tma ? Boxed{&x.p_scale_map, x.p_box_rows * x.cluster_q, x.p_size}.at(p) : nullptr;
 }
 
+// For a weight's first scales, which are in no cache.
+DEVICE void prefetch_scales(Grid scales, int row, int k) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(scales.from_block(k).at(row)));
+}
+
 // Run by `threads` threads, a multiple of kBatch, for which the ring's full barriers wait.
 struct ScaleLoader {
   const Params& params;
@@ -47,25 +52,39 @@ struct ScaleLoader {
   Cursor cursor;
 
   DEVICE void load_tile(Grid p_scales, Grid q_scales, int p, int q, int k_begin, int k_end) {
+    const TensorMap* map = thread == 0 ? p_scale_map(params, p) : nullptr;
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += kBatch, cursor.advance(kBatchesHeld)) {
       wait(ring.empty[cursor.index], cursor.phase ^ 1);
       ScaleBatch& batch = ring.batch(cursor.index);
       auto* full = reinterpret_cast<uint64_t*>(&ring.full[cursor.index]);
-      if (const TensorMap* map = p_scale_map(params, p); map && thread == 0) {
+      // Only here, with every address worked out, or the first scales would queue behind a whole ring of stages.
+      wait_for_previous_kernel();
+      if (map) {
         ring.full[cursor.index].expect_transaction(min(kTileP, params.p_size - p) * sizeof(batch.p[0]));
         cute::SM90_TMA_LOAD_2D::copy(map, full, params.p_cache_hint, batch.p, k, p);
       }
       if (const int block = thread % kBatch; k + block < k_end) {
         const Grid p_block = p_scales.from_block(k + block), q_block = q_scales.from_block(k + block);
-#pragma unroll 1
-        for (int i = params.p_scales_by_tma ? kTileP : thread / kBatch; i < kTileP; i += threads / kBatch)
-          copy_async(&batch.of_p(0, i, block), p_block.at(p + i));
-#pragma unroll 1
-        for (int i = thread / kBatch; !kQuantizers && i < kScalesQ; i += threads / kBatch)
-          copy_async(batch.q[block] + (kGranule == 1 ? place_of_column(i) : i), q_block.at(q + i * kGranule));
+        if (!params.p_scales_by_tma || !kTiled)
+          for_rows<kTileP>([&](int i) { copy_async(&batch.of_p(0, i, block), p_block.at(p + i)); });
+        if (!kQuantizers)
+          for_rows<kScalesQ>([&](int i) { copy_async(batch.q[block] + (kGranule == 1 ? place_of_column(i) : i), q_block.at(q + i * kGranule)); });
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(full);  // when this thread's copies have landed
+    }
+  }
+
+ private:
+  // This thread's share. In the streaming kernel a lone warp must keep up with memory.
+  template <int kRows, class Visit>
+  DEVICE void for_rows(Visit visit) const {
+    if constexpr (kTiled) {
+#pragma unroll 1
+      for (int row = thread / kBatch; row < kRows; row += threads / kBatch) visit(row);
+    } else {
+#pragma unroll
+      for (int first = 0; first < kRows; first += 32 / kBatch) visit(first + thread / kBatch);
     }
   }
 };

@@ -2,6 +2,15 @@
 
 from typing import NamedTuple
 
+from fp8dispatch.layout import ceil_div
+
+BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a band is crossed, at least
+
+
+def bands(m: int, k: int, teams: int) -> int:
+    """Into how many the rows are cut. Tiles in turn are small, and need more readers of a weight at once."""
+    return ceil_div(m, max(BAND_ROWS * teams, BAND_BYTES // k))
+
 
 class Schedule(NamedTuple):
     """How a kernel's blocks divide one problem."""
@@ -14,6 +23,7 @@ class Schedule(NamedTuple):
     turns: int = 1  # stream: the tiles that a block takes, one after another
     swapped: bool = False  # P is the weight, as it always is in stream
     on_demand: bool = False  # groups along M: a cluster that has finished a tile takes whichever is next
+    lingers: bool = False  # tiled: the next kernel starts only when this one has ended
 
     def __str__(self) -> str:
         share = f"K split {self.splits} ways"
@@ -22,4 +32,5 @@ class Schedule(NamedTuple):
             return f"({self.stages} stages, {self.tiles} tiles of the weight, {share})"
         share = share if self.splits > 1 else f"clusters of {self.cluster_p}x{self.cluster_q}"
         options = ", swapped" * self.swapped + ", tiles on demand" * self.on_demand
+        options += ", lingering" * self.lingers
         return f"({self.stages} stages, {share}{options})"

@@ -6,6 +6,9 @@
 
 constexpr int kMostGroups = kGroupAxis == kNoGroups ? 0 : MOST_GROUPS;
 
+// By the inverse that params.py gives. A division would hold up a block's first load by some hundred cycles.
+DEVICE unsigned quotient(unsigned dividend, unsigned long long inverse) { return __umul64hi(2 * dividend, inverse); }
+
 struct Tile {
   int p, q, group;
   int row_begin, row_end;  // the rows of the result that it may write
@@ -56,23 +59,27 @@ struct Tickets {
   static constexpr int kHeld = kGroupAxis == kGroupsAlongM ? 16 : 1;
   static_assert(kHeld == 1 || kHeld > kMaxStages + 2);
   int2 values[kHeld];  // a tile's index, and how many of its rows lie before its group's end
-  cutlass::arch::ClusterBarrier full[kHeld];
+  cutlass::arch::ClusterTransactionBarrier full[kHeld];
 
   DEVICE void init() {
     for (auto& barrier : full) barrier.init(1);
   }
-  DEVICE void send(unsigned turn, int2 value, int rank) {
-    auto remote = [&](const void* address) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(address), rank); };
-    asm volatile("st.shared::cluster.v2.s32 [%0], {%2, %3}; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%1];"
-                 :
-                 : "r"(remote(values + turn % kHeld)), "r"(remote(full + turn % kHeld)), "r"(value.x), "r"(value.y)
-                 : "memory");
+  // By the first block of the cluster.
+  DEVICE void send(unsigned turn, int2 value, int blocks) {
+    const unsigned slot = turn % kHeld;
+    for (int rank = 1; rank < blocks; ++rank) {
+      full[slot].arrive_and_expect_tx(sizeof(value), rank);
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.s32 [%0], {%2, %3}, [%1];"
+                   :
+                   : "r"(in_block(values + slot, rank)), "r"(in_block(full + slot, rank)), "r"(value.x), "r"(value.y)
+                   : "memory");
+    }
+    values[slot] = value;
+    keep_order();
+    full[slot].arrive();
   }
   DEVICE int2 receive(unsigned turn) const {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra again;}"
-                 :
-                 : "r"(cute::cast_smem_ptr_to_uint(full + turn % kHeld)), "r"(turn / kHeld % 2)
-                 : "memory");
+    wait(full[turn % kHeld], turn / kHeld % 2);
     return values[turn % kHeld];
   }
 };
@@ -100,12 +107,12 @@ struct Scheduler {
     if (kGroupAxis != kGroupsAlongM || !params.counter || cute::block_rank_in_cluster() != 0) return;
     const Scheduler next{params, table, tickets, int(cute::cluster_grid_dims().x) + atomicAdd(params.counter, 1)};
     const Tile tile = next.has_tile() ? next.tile() : Tile{};
-    for (int rank = params.cluster_q - 1; rank >= 0; --rank) tickets.send(turn, {next.index, tile.row_end - tile.p}, rank);
+    tickets.send(turn, {next.index, tile.row_end - tile.p}, params.cluster_q);
   }
 
-  // This block's place in its cluster. Groups along M have clusters one block high.
-  DEVICE int rank_p() const { return cute::block_rank_in_cluster() % params.cluster_p; }
-  DEVICE int rank_q() const { return is_split(params) ? 0 : cute::block_rank_in_cluster() / params.cluster_p; }
+  // This block's place in its cluster, whose sides are 1, 2 or 4. Groups along M have clusters one block high.
+  DEVICE int rank_p() const { return cute::block_rank_in_cluster() & params.cluster_p - 1; }
+  DEVICE int rank_q() const { return is_split(params) ? 0 : cute::block_rank_in_cluster() >> params.cluster_p / 2u; }
 
   DEVICE Tile tile() const {
     if constexpr (kGroupAxis == kGroupsAlongM) {
@@ -130,9 +137,10 @@ struct Scheduler {
   // Rows and columns are the result's. Clusters go down a band of rows and then across, so that the tiles in flight share both operands in L2.
   // Every other band is crossed backwards, starting on the part of the weight that the last one left there.
   DEVICE Tile in_bands(unsigned place, unsigned rows, unsigned columns) const {
-    unsigned per_band = params.band * columns, band = place / per_band, within = place % per_band;
+    unsigned per_band = params.band * columns, band = quotient(place, params.per_band_inverse), within = place - band * per_band;
     unsigned top = band * params.band, height = min(params.band, rows - top);
-    int row = top + within % height, column = within / height;
+    int column = kGroupAxis == kGroupsAlongM ? within / height : quotient(within, height < params.band ? params.last_band_inverse : params.band_inverse);
+    int row = top + within - column * height;
     if (band % 2) column = columns - 1 - column;
     int p = ((is_swapped(params) ? column : row) * params.cluster_p + rank_p()) * kTileP;
     int q = ((is_swapped(params) ? row : column) * params.cluster_q + rank_q()) * kTileQ;

@@ -9,11 +9,13 @@ constexpr int kStagedBytes = bytes_of(kStaged);
 // Known when compiling, since the other way's loops cost the main loop its conflict-free registers.
 constexpr bool kOutByTma = OUT_BY_TMA;
 // A box is 16 rows of kBoxBytes, swizzled by that width. A buffer holds kBoxes of them, and a
-// warp has one buffer, or one for each whole slab.
+// warp fills its buffers in turn, each in one round.
 constexpr int kBoxBytes = BOX_BYTES;
 constexpr int kBoxes = BOXES, kBuffers = BUFFERS;
 constexpr int kBoxColumns = kBoxBytes / kStagedBytes;
 constexpr int kBoxesPerSlab = kTileQ / kBoxColumns;
+constexpr int kRounds = (kBoxesPerSlab + kBoxes - 1) / kBoxes;  // for a slab
+static_assert(kSlabs * kRounds % kBuffers == 0);
 
 DEVICE long long out_index(const Params& params, int group, int p, int q) {
   return (kGroupAxis == kGroupsAlongK ? group * params.out_group_stride : 0) + p * params.out_p_stride +
@@ -97,12 +99,13 @@ DEVICE void wait_for_buffers() {
 // The warp's 16 rows of one slab, from row `p`, in as many rounds as a buffer needs.
 // `with_results(use)` calls `use` with a function from the index of a sum to its result.
 template <class Results>
-DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[kBoxes], const Tile& tile, int p) {
+DEVICE void store_slab(const Params& params, Results with_results, Boxes& buffers, int slab, const Tile& tile, int p) {
   // TMA stops at the edge of the result, but not at that of a group.
   const bool whole = kGroupAxis != kGroupsAlongM || (p >= tile.row_begin && p + 16 <= tile.row_end);
 #pragma unroll
   for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
     const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
+    Box* boxes = buffers[(slab * kRounds + first / kBoxes) % kBuffers];
     with_results([&](auto result) ALWAYS_INLINE {
 #pragma unroll
       for (int box = 0; box < count; ++box) {
@@ -135,14 +138,15 @@ DEVICE void store_slab(const Params& params, Results with_results, Box (&boxes)[
 // A slab of swapped operands, from row `p`. A warp holds only 32 bytes of each row of the result, so a
 // warpgroup fills its four buffers as one, with boxes of kBoxColumns rows of 128 bytes.
 template <class Result>
-DEVICE void store_swapped_slab(const Params& params, Result result, Box* boxes, int warp, int p, int q) {
+DEVICE void store_swapped_slab(const Params& params, Result result, Box* buffers, int slab, int warp, int p, int q) {
   const int lane = lane_index();
   const bool issues = warp % 4 == 0 && lane == 0;
   auto meet = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); };
-  auto* own = reinterpret_cast<cute::uint128_t*>(boxes) + (lane / 16 * 8 + lane % 8) * 8 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8);
+  const int own = (lane / 16 * 8 + lane % 8) * 8 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8);
 #pragma unroll
   for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
     const int count = first + kBoxes < kBoxesPerSlab ? kBoxes : kBoxesPerSlab - first;
+    Box* boxes = buffers + (slab * kRounds + first / kBoxes) % kBuffers * 4 * kBoxes;
 #pragma unroll
     for (int column = 0; column < count * kBoxColumns; column += 16) {
       unsigned pairs[4];
@@ -150,7 +154,7 @@ DEVICE void store_swapped_slab(const Params& params, Result result, Box* boxes, 
       for (int i = 0, sum = (first * kBoxColumns + column) / 2; i < 4; ++i, sum += 2)
         pairs[i] = round_pair<kStaged>(result(sum), result(sum + 1));
       if (column == 0) wait_for_buffers<kBuffers - 1>(), meet();
-      cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], own[8 * column]);
+      cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], reinterpret_cast<cute::uint128_t*>(boxes)[own + 8 * column]);
     }
     keep_order();
     cute::tma_store_fence();

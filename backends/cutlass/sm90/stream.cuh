@@ -31,6 +31,7 @@ struct Work {
         k_begin(first_block(params)),
         k_end(end_block(params)) {}
 
+  DEVICE Parts parts(const Params& params) const { return {p_source(params), q_source(params), p, q, true}; }
   DEVICE int tiles_left(const Params& params) const { return (params.clusters_p - tile + gridDim.x - 1) / gridDim.x; }
   DEVICE bool advance(const Params& params) {
     *this = Work(params, tile + gridDim.x);
@@ -132,33 +133,30 @@ struct Output {
   }
 };
 
+// The math warps share the work.
+DEVICE void init_barriers(Shared& shared, int warp) {
+  if (warp == 0) shared.ring.init_full(kQuantizers ? 1 + 32 : 1);
+  if (warp == 1) shared.ring.init_empty((kQuantizers ? 32 : 1) * kMathWarps);
+  if (warp == 2 && kBlockScaled) shared.scale_ring.init_full(32), shared.scale_ring.init_empty(32 * kMathWarps);
+  if (warp == 3) shared.loading.init(1);
+  shared.received[warp].init(1);
+  cutlass::arch::fence_barrier_init();
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   auto* stages = reinterpret_cast<Stage*>(memory + STAGES_OFFSET);
   const int warp = warp_index();
+  const bool in_cluster = params.splits > 1;
   Work work(params, cute::cluster_id_in_grid().x);
 
-  if (warp == kMathWarps && cute::elect_one_sync()) {
-    prefetch_descriptor(p_source(params).boxes.at(work.p));
-    if (!kQuantizers) prefetch_descriptor(q_source(params).boxes.at(work.q));
-    shared.ring.init(kQuantizers ? 1 + 32 : 1, (kQuantizers ? 32 : 1) * kMathWarps);
-    shared.loading.init(1);
-    cutlass::arch::fence_barrier_init();
-  }
-  if (warp == 0 && cute::elect_one_sync()) {
-    if (kBlockScaled) shared.scale_ring.init(32, 32 * kMathWarps);
-#pragma unroll
-    for (int i = 0; i < kMathWarps; ++i) shared.received[i].init(1);
-    cutlass::arch::fence_barrier_init();
-  }
-  if (kQuantizers && threadIdx.x < kTileQ) shared.maxima[threadIdx.x] = 0;
-  __syncthreads();
-  if (params.splits > 1) cute::cluster_arrive_relaxed();
-
   if (warp < kMathWarps) {
+    if (cute::elect_one_sync()) init_barriers(shared, warp);
+    if (kQuantizers && threadIdx.x < kTileQ) shared.maxima[threadIdx.x] = 0;
+    meet(in_cluster);
     Exchange exchange(params, work, shared, stages, warp);
-    if (params.splits > 1) cute::cluster_wait();  // the others' barriers exist
+    if (in_cluster) cute::cluster_wait();
     wait_for_previous_kernel();
     Multiplier multiplier{{params, shared.ring, stages, warp, 1}, shared.scale_ring};
     do {
@@ -170,21 +168,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
     } while (work.advance(params));
     return;
   }
-  if (params.splits > 1) cute::cluster_wait();  // now, since racecheck never finishes if they wait at their end
+  const Parts parts = work.parts(params);
+  if (warp == kMathWarps && cute::elect_one_sync()) parts.prefetch_descriptors();
+  if (kBlockScaled && warp == kMathWarps + 1) {  // those of the first and the last row, a sector apart
+    const int row = work.p + lane_index() % 2 * (work.rows - 1), k = work.k_begin + lane_index() / 2 * 8;
+    prefetch_scales(p_grid(params), row, min(k, work.k_end - 1));
+  }
+  meet(in_cluster);
+  if (in_cluster) cute::cluster_wait();  // now, since racecheck never finishes if they wait at their end
   if (warp == kMathWarps) {
     if (cute::elect_one_sync()) {
       wait_for_previous_kernel();
       shared.loading.arrive();
-      Loader loader{shared.ring, stages, params.stages, p_source(params), q_source(params)};
-      do loader.load_tile(work.p, work.q, work.k_begin, work.k_end, true);
-      while (work.advance(params));
+      Loader loader{shared.ring, stages, params.stages};
+      loader.load_tile(parts, work.k_begin, work.k_end);
+      while (work.advance(params)) loader.load_tile(work.parts(params), work.k_begin, work.k_end);
       let_next_kernel_start();
     }
   } else if (!kQuantizers || warp == kMathWarps + 1) {
-    if (cute::elect_one_sync()) prefetch_weight(p_source(params).boxes.at(work.p), shared.loading, work.p, work.k_begin, work.k_end);
+    if (cute::elect_one_sync()) prefetch_weight(parts.weight, shared.loading, work.k_begin, work.k_end);
     if constexpr (kBlockScaled) {
       __syncwarp();
-      wait_for_previous_kernel();
       ScaleLoader loader{params, shared.scale_ring, unsigned(lane_index()), 32};
       do loader.load_tile(p_grid(params), q_grid(params), work.p, work.q, work.k_begin, work.k_end);
       while (work.advance(params));
