@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -96,7 +95,7 @@ def device_us(clock: timing.Clock, contenders: Contenders, x: Tensor) -> dict[st
         with _reporting(name):
             call(x)
             replays[name] = clock.capture(functools.partial(_each, call, inputs))
-    return {name: statistics.median(times) / len(inputs) for name, times in clock.device_us(replays).items()}
+    return {name: time / len(inputs) for name, time in timing.typical(clock.device_us(replays)).items()}
 
 
 def host_us(clock: timing.Clock, device: torch.device) -> dict[str, float]:
@@ -105,7 +104,7 @@ def host_us(clock: timing.Clock, device: torch.device) -> dict[str, float]:
     calls = {name: call for name, call in quantizers().items() if "128" not in name}
     calls |= {"gemm-fp8": lambda x: fp8_gemm(a, b), "gemm-bf16": lambda x: fp8_gemm(x, b)}
     batches = {name: functools.partial(_each, call, [x] * HOST_CALLS) for name, call in calls.items()}
-    return {name: statistics.median(times) / HOST_CALLS for name, times in clock.host_us(batches).items()}
+    return {name: time / HOST_CALLS for name, time in timing.typical(clock.host_us(batches)).items()}
 
 
 def _each(call: Callable[[Tensor], Any], inputs: list[Tensor]) -> None:

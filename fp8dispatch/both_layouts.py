@@ -29,9 +29,7 @@ from fp8dispatch.quantization import Quantized, read_preset
 class Cast(NamedTuple):
     """How one result is quantized."""
 
-    block: (
-        Block  # over the result itself, as in `grid.SCALINGS`: (1, WHOLE) is one scale for each of its rows
-    )
+    block: Block  # over the result itself, as in `grid.SCALINGS`: (1, WHOLE) is one scale for each row
     dtype: torch.dtype | None = None  # None: the device's own e4m3
 
 
@@ -124,7 +122,7 @@ class JointQuantizer(Protocol):
     """A backend that can serve several requests with fewer launches than they need alone."""
 
     def quantize_jointly(self, requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
-        """Its launch takes the arguments of each request as one sequence."""
+        """Its launch takes the arguments of one request after those of the other."""
 
 
 def joint_offer(requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
@@ -152,14 +150,11 @@ def _joint_plan(*sides: tuple[Any, ...]) -> Callable[[Tensor, Tensor, Tensor | N
         raise
     except Exception:  # the plans for each alone meet the same trouble, report it, and go on
         return None
-    new_first, new_second = (
-        [x.allocator(device.handle) for part in request.parts for x in (part.data, part.scale)]
-        for request in (first, second)
-    )
+    new_first, new_second = first.allocators(device.handle), second.allocators(device.handle)
 
     def run(x: Tensor, y: Tensor, preset: Tensor | None) -> list[Tensor]:
         of_x, of_y = [new() for new in new_first], [new() for new in new_second]
-        launch((x, None, *of_x), (y, preset, *of_y))
+        launch(x, None, *of_x, y, preset, *of_y)
         return of_x + of_y
 
     return on_device(run, device)

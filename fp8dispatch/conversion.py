@@ -1,5 +1,6 @@
 """The requests that bring operands to FP8, and into the layout that a kernel needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,6 +56,10 @@ class QuantizeRequest:
     def parts(self) -> tuple["QuantizeRequest", ...]:
         """One request for each result."""
         return (replace(self, transposed=None), self.transposed) if self.transposed else (self,)
+
+    def allocators(self, device: torch.device) -> list[Callable[[], torch.Tensor]]:
+        """For the results, in the order in which a launch takes them."""
+        return [x.allocator(device) for part in self.parts for x in (part.data, part.scale)]
 
     def write_scales(self, given: torch.Tensor | float, scale: torch.Tensor) -> None:
         """Form the scales from the blocks' maxima, or from the preset. This defines their bits."""

@@ -123,11 +123,10 @@ def quantizer(
     `allocators` make the results in other shapes than the request's matrices.
     """
     assert device.handle is not None
-    parts = request.parts
-    allocators = allocators or [x.allocator(device.handle) for part in parts for x in (part.data, part.scale)]
+    allocators = allocators or request.allocators(device.handle)
 
     def scales_only(source: torch.Tensor, preset: Any, *results: torch.Tensor) -> None:
-        for part, scale in zip(parts, results[1::2], strict=True):
+        for part, scale in zip(request.parts, results[1::2], strict=True):
             part.write_scales(preset if part.preset else 0.0, scale)
 
     launch = registry.build(request, device)[1] if request.source.nbytes else scales_only

@@ -61,7 +61,7 @@ def assert_quantizes_jointly(offer_for, device, *sides):
     requests, inputs, results, wanted = zip(*problems, strict=True)
     offer = offer_for(requests)
     buffers = [[_buffer(result, device) for result in side] for side in results]
-    offer.build()(*((*given, *written) for given, written in zip(inputs, buffers, strict=True)))
+    offer.build()(*(x for given, written in zip(inputs, buffers, strict=True) for x in (*given, *written)))
     for ours, theirs in zip(buffers, wanted, strict=True):
         _assert_same(ours, theirs, offer.schedule)
     return [launched.name for launched in offer.schedule.passes]

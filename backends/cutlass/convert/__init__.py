@@ -1,6 +1,7 @@
 """The kernels that convert operands: quantizers and a copy. One source serves NVIDIA's GPUs and AMD's."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -51,13 +52,13 @@ class Converters(Backend):
 
     def quantize(self, request: QuantizeRequest, device: Device) -> Iterable[Offer]:
         self.check_converts(device)
-        build = functools.partial(self._build_quantize, request, device)
+        build = functools.partial(self._build_quantize, (request,), device)
         return [_offer(job, build) for job in quantize_jobs(request, device)]
 
     def quantize_jointly(self, requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
         self.check_converts(device)
         job = joint_job(requests, device)
-        return job and _offer(job, functools.partial(self._build_joint, requests, device))
+        return _offer(job, functools.partial(self._build_quantize, requests, device)) if job else None
 
     def repack(self, request: RepackRequest, device: Device) -> Iterable[Offer]:
         self.check_converts(device)
@@ -72,27 +73,18 @@ class Converters(Backend):
             for launched in job.passes
         ]
 
-    def _build_quantize(self, request: QuantizeRequest, device: Device, job: Job) -> Launch:
-        steps, read = self._steps(job, device), _reader(request, job.partials[0], device)
+    def _build_quantize(self, requests: Sequence[QuantizeRequest], device: Device, job: Job) -> Launch:
+        steps = self._steps(job, device)
+        starts = itertools.accumulate((2 + 2 * len(request.parts) for request in requests), initial=0)
+        readers = [_reader(*each, device) for each in zip(requests, starts, job.partials, strict=False)]
 
         def launch(*arguments: Any) -> None:
-            values, _workspace = read(*arguments)
+            found = [read(arguments) for read in readers]
             for run, parts in steps:
                 argument = b""
-                for _, pack in parts:
-                    argument += pack(*values)
+                for index, pack in parts:
+                    argument += pack(*found[index][0])
                 run(argument)
-
-        return launch
-
-    def _build_joint(self, requests: Sequence[QuantizeRequest], device: Device, job: Job) -> Launch:
-        steps = self._steps(job, device)
-        readers = [_reader(*pair, device) for pair in zip(requests, job.partials, strict=True)]
-
-        def launch(*calls: Sequence[Any]) -> None:
-            found = [read(*arguments) for read, arguments in zip(readers, calls, strict=True)]
-            for run, parts in steps:
-                run(b"".join([pack(*found[index][0]) for index, pack in parts]))
 
         return launch
 
@@ -101,14 +93,16 @@ class Converters(Backend):
         return lambda source, target: run(pack(source.data_ptr(), target.data_ptr()))
 
 
-def _reader(request: QuantizeRequest, words: int, device: Device) -> Callable[..., tuple[Any, Any]]:
-    """From a call's arguments to the rest of `Params`, and the workspace, to be held until launched."""
+def _reader(request: QuantizeRequest, start: int, words: int, device: Device) -> Callable[..., Any]:
+    """From the arguments at `start` to the rest of `Params`, and a workspace to hold until the launch."""
     assert device.handle is not None
     # Allocated for each call, so that torch keeps it safe across streams and captured graphs.
     new_partials = allocator((words,), torch.int32, device.handle) if words else None
     is_tensor, is_number = request.preset_is_tensor, request.preset_is_number
+    first, second = slice(start, start + 4), request.transposed and start + 4
 
-    def read(source: Any, preset: Any, data: Any, scale: Any, *second: Any) -> tuple[Any, Any]:
+    def read(arguments: Sequence[Any]) -> tuple[Any, Any]:
+        source, preset, data, scale = arguments[first]
         partials = new_partials() if new_partials else None
         return (
             preset if is_number else 0.0,
@@ -117,8 +111,8 @@ def _reader(request: QuantizeRequest, words: int, device: Device) -> Callable[..
             0 if partials is None else partials.data_ptr(),
             data.data_ptr(),
             scale.data_ptr(),
-            second[0].data_ptr() if second else 0,
-            second[1].data_ptr() if second else 0,
+            arguments[second].data_ptr() if second else 0,
+            arguments[second + 1].data_ptr() if second else 0,
         ), partials
 
     return read

@@ -27,9 +27,8 @@ from fp8dispatch_backends.cutlass.convert.job import (
 )
 from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, Result, Task
 
-JOINT_BYTES = (
-    32 << 20
-)  # beyond these a launch less gains little, and two reads of one source fall apart in L2
+# Beyond these a launch less gains little, and two reads of one source fall apart in L2.
+JOINT_BYTES = 32 << 20
 PREFIXES = ("first", "second")
 # Those of `Params` that only some tasks read.
 TASK_FIELDS = ("second_partials", "down", "lanes", "finders_across", "finders_down")

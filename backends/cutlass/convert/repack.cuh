@@ -14,9 +14,6 @@ struct Params {
   char* target;
 };
 
-DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
-DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
-
 // As `fp8dispatch.formats.to_fnuz_twin`, on four bytes. No sum carries into the next byte.
 DEVICE unsigned recoded(unsigned word) {
   if constexpr (FIRST_NON_FINITE == 0) return word;

@@ -40,9 +40,6 @@ DEVICE void wait_for_inputs(const Params& p, Pointers... addresses) {
   if (p.defers_next) let_next_kernel_start();
 }
 
-DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
-DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
-
 // One of the two results.
 struct Result {
   char* data;

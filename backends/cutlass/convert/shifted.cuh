@@ -51,6 +51,12 @@ struct Source {
   }
 };
 
+// From either kernel's argument, by the fields that `source_fields` and `divisor_fields` in job.py fill.
+template <class Params>
+DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
+template <class Params>
+DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
+
 // Chunks that are `stride` bytes apart, of `count(i)` elements each. Unless their windows are `surrounded`,
 // those of an unaligned source are loaded element by element.
 template <int kCount, class Count>
