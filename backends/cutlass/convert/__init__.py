@@ -57,8 +57,8 @@ class Converters(Backend):
 
     def quantize_jointly(self, requests: Sequence[QuantizeRequest], device: Device) -> Offer | None:
         self.check_converts(device)
-        job = joint_job(requests, device)
-        return _offer(job, functools.partial(self._build_quantize, requests, device)) if job else None
+        job, build = joint_job(requests, device), functools.partial(self._build_quantize, requests, device)
+        return None if job is None else _offer(job, build)
 
     def repack(self, request: RepackRequest, device: Device) -> Iterable[Offer]:
         self.check_converts(device)
