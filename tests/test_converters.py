@@ -112,6 +112,7 @@ def test_rows_at_every_offset(blocks):
 
 
 @gpu
+@pytest.mark.sanitizer
 @pytest.mark.skipif(TARGET.capability < 90, reason="needs clusters")
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_the_blocks_of_a_cluster_share_their_maxima(dtype):
