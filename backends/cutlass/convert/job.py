@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     # Its argument is one `Params` for each: the request that it serves, and the fields that no call changes.
     parts: tuple[tuple[int, Fields], ...]
     cluster: int = 1
-    beside_gemm: bool = False  # so brief that the next GEMM should be resident and prefetching meanwhile
+    beside_gemm: bool = False  # the next GEMM should become resident before this ends
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,5 +54,5 @@ def repack_job(request: RepackRequest, device: Device) -> Job:
         FIRST_NON_FINITE=non_finite,
         RESIDENT_BLOCKS=4 if pieces or in_whole_chunks(source) else 3 if device.capability < 100 else 2,
     )
-    launched = Pass(program, name, blocks, TILE_THREADS, ((0, fields),))
+    launched = Pass(program, name, blocks, TILE_THREADS, ((0, fields),), beside_gemm=True)
     return Job((launched,), pass_us(source.nbytes + target.nbytes, blocks, device))
