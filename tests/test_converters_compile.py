@@ -104,6 +104,21 @@ def test_other_gpus_and_odd_widths(target, tmp_path):
         assert re.search(r"LDG.E.(64|128)", code) and "STG.E.64" in code
 
 
+@pytest.mark.parametrize("blocks", [[ROW], [COLUMN], [ROW, ROW], [(1, 128), (1, 128)]], ids=str)
+def test_large_unaligned_rows_stay_in_registers(blocks, tmp_path):
+    job = chosen(request_for((8192, 4097), blocks, padded=len(blocks) > 1))
+    code = "".join(disassembled(launched, tmp_path) for launched in job.passes)
+    assert ("CCTL.E.PF2" in code) == (tasks_of(job) == ["segments"])
+
+
+@pytest.mark.parametrize("blocks", [[TENSOR, TENSOR], [COLUMN]], ids=str)
+@pytest.mark.parametrize("shape", [(8192, 4097), (4099, 4104), (16384, 7168)], ids=str)
+def test_the_maxima_are_found_by_one_well_filled_wave(shape, blocks):
+    launched = chosen(request_for(shape, blocks)).passes[0]
+    room = dict(launched.program.defines)["RESIDENT_BLOCKS"] * described("sm90").processors
+    assert launched.name == "quantize_maxima" and 2 * room / 3 < launched.blocks <= room
+
+
 @pytest.mark.parametrize("target", ["sm90", "sm100"])
 @pytest.mark.parametrize(
     ("source", "store"),

@@ -31,7 +31,7 @@ from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, Result, Task
 JOINT_BYTES = 32 << 20
 PREFIXES = ("first", "second")
 # Those of `Params` that only some tasks read.
-TASK_FIELDS = ("second_partials", "down", "lanes", "finders_across", "finders_down")
+TASK_FIELDS = ("second_partials", "down", "lanes", "rows_ahead", "finders_across", "finders_down")
 
 
 class Way(NamedTuple):

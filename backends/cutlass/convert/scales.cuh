@@ -18,6 +18,7 @@ struct Params {
   int across_factor, across_shift;   // its `Divisor`
   int lanes, peers;                  // the threads across a segment or a strip, and the blocks under one scale
   int finders_across, finders_down;  // tiles.cuh: the blocks of `Maxima`
+  int rows_ahead;                    // segments.cuh: the distance of its prefetch
   int blocks;                        // this task's share of the launch
   int defers_next;                   // the next kernel may start only after this one's wait
   int source_is_ready;               // the previous kernel did so, and writes nothing of the source

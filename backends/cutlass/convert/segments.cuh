@@ -56,6 +56,10 @@ struct Segments {
     wait_for_inputs(p, first, target, scale.target);
     SourceChunk chunks[kChunks];
     load_chunks(chunks, first, source.at(0, stride) - source.data, source.step, surrounded, count);
+    if constexpr (!WHOLE_CHUNKS) {  // shifting takes long, and memory would idle meanwhile
+      const long long spread = column + lane * (kChunks - 1) * kChunk;  // evenly over the segment
+      if (row + p.rows_ahead < p.rows && spread < p.columns) prefetch_into_l2(source.at(row + p.rows_ahead, spread));
+    }
 
     float given;
     if (p.has_preset) {

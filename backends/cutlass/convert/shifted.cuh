@@ -35,6 +35,12 @@ struct Window {
   }
 };
 
+DEVICE void prefetch_into_l2(const void* place) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+#endif
+}
+
 // Where a matrix lies. Strides are in elements.
 struct Source {
   const char* data;

@@ -25,6 +25,7 @@ LANES = MOST_LANES // 2  # which leaves registers for a GEMM
 SCANNED_ALONE, SCANNED_BYTES = 32 << 10, 1 << 20  # the most that each block, or cluster, reads for itself
 SCANNING_BLOCKS = 32  # more would crowd L2
 PRESET_COLUMNS = 4096  # under a preset, longer rows are cut into segments
+PREFETCHED = 44 << 10  # the bytes, for each processor, by which unaligned rows are fetched ahead
 LINE = 128  # of the caches, in bytes
 MOST_SLOTS, FEWEST_FINDERS = 32, 128  # every tile reads all the slots of its rows or columns
 MOST_PEERS = 8  # the largest portable cluster
@@ -104,7 +105,7 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
         across = round_up(across, threads // lanes)
     if lanes > most_lanes or rows * across * lanes > MOST_BLOCKS:
         return None
-    return _segments(source, result, chunks, lanes, across, threads)._replace(brief=not busy)
+    return _segments(source, result, device, chunks, lanes, across, threads)._replace(brief=not busy)
 
 
 def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
@@ -115,17 +116,26 @@ def scanning_segments(source: Layout, result: Result, device: Device) -> Task:
     lanes = min(max(share, SEGMENT_THREADS), LANES) if peers > 1 else LANES
     lanes = min(lanes, _whole_warps(ceil_div(columns, CHUNK), device))
     chunks = min(ceil_div(share, lanes), ceil_div(columns, lanes * CHUNK), 8 // source.dtype.itemsize)
-    task = _segments(source, result, chunks, lanes, ceil_div(columns, lanes * chunks * CHUNK), lanes, peers)
+    across = ceil_div(columns, lanes * chunks * CHUNK)
+    task = _segments(source, result, device, chunks, lanes, across, lanes, peers)
     scan_us = ceil_div(task.blocks, device.processors) * source.nbytes / peers / BYTES_PER_US_OF_PROCESSOR
     return task._replace(extra_us=scan_us + PEERS_US * (peers > 1), peers=peers, brief=True)
 
 
 def _segments(
-    source: Layout, result: Result, chunks: int, lanes: int, across: int, threads: int, scanners: int = 0
+    source: Layout,
+    result: Result,
+    device: Device,
+    chunks: int,
+    lanes: int,
+    across: int,
+    threads: int,
+    scanners: int = 0,
 ) -> Task:
     line = max(next_power_of_two(threads), TILE_THREADS) * chunks * CHUNK if result.through_line else 0
     count = ceil_div(source.shape[0] * across * lanes, threads)
-    fields = divisor_fields(across) | {"lanes": lanes}
+    ahead = ceil_div(PREFETCHED * device.processors, source.shape[1] * source.dtype.itemsize)
+    fields = divisor_fields(across) | {"lanes": lanes, "rows_ahead": ahead}
     arguments = result.code(), chunks, scanners, line
     return Task("Segments", arguments, count, _traffic(source, 1), 0, fields, 0, threads)
 
@@ -161,7 +171,8 @@ def strips(source: Layout, result: Result, device: Device) -> Task | None:
     straddles = source.strides[0] * source.dtype.itemsize % SECTOR != 0
     waste = (1 + 2 / sectors**4) * (1 + straddles / sectors) * math.sqrt(down / ceil_div(rows, CHUNK))
     traffic = _traffic(source, 1) * waste
-    extra_us, resident = BARRIERS_US + PEERS_US * (peers > 1), _resident(source, in_whole_chunks(source))
+    extra_us = BARRIERS_US + PEERS_US * (peers > 1)
+    resident = _resident(source, device, in_whole_chunks(source))
     return Task("Strips", (result.code(),), count, traffic, extra_us, {"lanes": lanes}, resident, peers=peers)
 
 
@@ -172,12 +183,12 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
     fields = divisor_fields(across) | {"down": down}
     casts = len({(result.block, result.request.data.dtype) for result in results})
     traffic = _traffic(source, len(results)) * (TWO_CASTS if casts > 1 else 1)
-    resident = _resident(source, lean=casts == 1 and 1 not in results[0].block)
+    resident = _resident(source, device, lean=casts == 1 and 1 not in results[0].block)
     cast = Task("Tiles", arguments, down * across, traffic, BARRIERS_US, fields, resident)
     blocks = [result.block for result in results]
     if results[0].request.preset or not any(WHOLE in block for block in blocks):
         return [cast], 0
-    resident = _resident(source, in_whole_chunks(source))
+    resident = _resident(source, device, in_whole_chunks(source))
     finders_down, finders_across = _finders(down, across, blocks, resident * device.processors)
     finders = finders_down * finders_across
     words = {
@@ -200,25 +211,32 @@ def most_peers(device: Device) -> int:
 
 
 def _finders(down: int, across: int, blocks: list[Block], resident: int) -> tuple[int, int]:
-    """The grid of `Maxima`: blocks that all run at once, with even shares and few slots a scale."""
+    """The grid of `Maxima`: one wave of blocks, with the smallest shares and then the fewest slots."""
 
     def evenly(tiles: int, most: int) -> int:
-        return ceil_div(tiles, ceil_div(tiles, max(most, 1)))
+        return ceil_div(tiles, ceil_div(tiles, most))
+
+    def cost(grid: tuple[int, int]) -> tuple[int, int]:
+        slots = grid[0] * (COLUMN in blocks) + grid[1] * (ROW in blocks)
+        return ceil_div(down, grid[0]) * ceil_div(across, grid[1]), slots or grid[0]
 
     most_down = max(MOST_SLOTS, FEWEST_FINDERS // across) if COLUMN in blocks else resident
     most_across = max(MOST_SLOTS, FEWEST_FINDERS // down) if ROW in blocks else resident
-    finders_across = evenly(across, min(most_across, max(math.isqrt(resident), resident // down)))
-    return evenly(down, min(most_down, resident // finders_across)), finders_across
+    widths = {evenly(across, most) for most in range(1, min(across, most_across, resident) + 1)}
+    return min(((evenly(down, min(most_down, resident // width)), width) for width in widths), key=cost)
 
 
 def _whole_warps(threads: int, device: Device) -> int:
     return round_up(threads, WAVE if device.vendor == "amd" else WARP)
 
 
-def _resident(source: Layout, lean: bool) -> int:
+def _resident(source: Layout, device: Device, lean: bool) -> int:
     """`lean` is for a task that needs few registers beside its patch."""
     whole = in_whole_chunks(source)
-    return 1 + whole if source.dtype.itemsize == 4 else 2 + whole + lean
+    if source.dtype.itemsize == 4:
+        return 1 + whole
+    # Windows fit the registers of three blocks only as the compiler allots them for sm90.
+    return 2 + whole + (lean or (not whole and device.capability == 90))
 
 
 def _traffic(source: Layout, results: int) -> int:
