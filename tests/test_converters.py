@@ -103,6 +103,15 @@ def test_scales_with_many_partial_maxima(shape, block):
 
 
 @gpu
+@pytest.mark.parametrize("processors", [None, 1])
+def test_the_maximum_of_unaligned_rows_may_lie_anywhere(processors):
+    for place in (0, 128 * 261, -1):
+        x = sample(256, 261)
+        x.view(-1)[place] = 1e9
+        assert_quantizes(x, "packed", [TENSOR, TENSOR], processors=processors)
+
+
+@gpu
 @pytest.mark.parametrize("blocks", [[ROW], [(1, 128)], [(128, 128)], [COLUMN], [(1, 128), (1, 128)]], ids=str)
 def test_rows_at_every_offset(blocks):
     for columns in (33, 1031, 1036, 1039):

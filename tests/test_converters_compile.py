@@ -111,6 +111,13 @@ def test_large_unaligned_rows_stay_in_registers(blocks, tmp_path):
     assert ("CCTL.E.PF2" in code) == (tasks_of(job) == ["segments"])
 
 
+@pytest.mark.parametrize(("columns", "threads"), [(1025, 32), (1500, 64), (2049, 96), (5001, 160)])
+def test_an_unaligned_row_leaves_few_threads_idle(columns, threads, tmp_path):
+    (launched,) = chosen(request_for((8192, columns), [ROW], padded=False)).passes
+    assert launched.threads == threads
+    disassembled(launched, tmp_path)
+
+
 @pytest.mark.parametrize("blocks", [[TENSOR, TENSOR], [COLUMN]], ids=str)
 @pytest.mark.parametrize("shape", [(8192, 4097), (4099, 4104), (16384, 7168)], ids=str)
 def test_the_maxima_are_found_by_one_well_filled_wave(shape, blocks):

@@ -27,6 +27,7 @@ def offers_of(method, device):
         (FP32, (9, 136), "packed", [TENSOR]),
         (BF16, (264, 136), "transposed", [COLUMN]),
         (BF16, (400, 136), "packed", [ROW, ROW]),
+        (BF16, (128, 133), "packed", [TENSOR, TENSOR]),
         (BF16, (131, 136), "packed", [(1, 128), (128, 128)]),
     ],
     ids=str,

@@ -50,6 +50,10 @@ def lies_transposed(source: Layout) -> bool:
     return rows > 1 and columns > 1 and 0 < pitch < step
 
 
+def is_dense(matrix: Layout) -> bool:
+    return matrix.strides[1] == 1 and (matrix.shape[0] == 1 or matrix.strides[0] == matrix.shape[1])
+
+
 def in_whole_chunks(source: Layout) -> bool:
     return source.shape[1] % CHUNK == 0 and source.rows_aligned(min(CHUNK * source.dtype.itemsize, ALIGNED))
 

@@ -19,6 +19,7 @@ from fp8dispatch_backends.cutlass.convert.job import (
     Job,
     Pass,
     divisor_fields,
+    is_dense,
     lies_transposed,
     pass_us,
     program_for,
@@ -69,7 +70,7 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
     if len(results) == 1 and not transposed and request.block == TENSOR:
         size = math.prod(source.shape)
         small = source.nbytes <= tasks.SCANNED_BYTES
-        if small and _is_dense(source) and not (shared or request.preset):
+        if small and is_dense(source) and not (shared or request.preset):
             flat, (result,) = _flattened(source, request, size)
             yield Way(flat, [result], [[tasks.scanning_segments(flat, result, device)]])
         source, results = _flattened(source, request, math.gcd(size, 32 * TILE) if small else TILE)
@@ -88,15 +89,11 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
 def _flattened(source: Layout, request: QuantizeRequest, width: int) -> tuple[Layout, list[Result]]:
     """Under one scale the shape of dense data does not matter, so it takes one that suits the task."""
     size = math.prod(source.shape)
-    if size % TILE == 0 and _is_dense(source) and _is_dense(request.data):
+    if size % TILE == 0 and is_dense(source) and is_dense(request.data):
         shape = size // width, width
         source, data = (replace(x, shape=shape, strides=(width, 1)) for x in (source, request.data))
         request = replace(request, source=source, data=data)
     return source, [Result(request, False, 0)]
-
-
-def _is_dense(matrix: Layout) -> bool:
-    return matrix.strides[1] == 1 and (matrix.shape[0] == 1 or matrix.strides[0] == matrix.shape[1])
 
 
 def _job(ways: Sequence[Way], device: Device) -> Job:

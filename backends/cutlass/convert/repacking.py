@@ -54,5 +54,6 @@ def repack_job(request: RepackRequest, device: Device) -> Job:
         FIRST_NON_FINITE=non_finite,
         RESIDENT_BLOCKS=4 if pieces or in_whole_chunks(source) else 3 if device.capability < 100 else 2,
     )
-    launched = Pass(program, name, blocks, TILE_THREADS, ((0, fields),), beside_gemm=True)
+    needs_l1 = not (pieces or in_whole_chunks(source))  # for the overlapping windows of a tile
+    launched = Pass(program, name, blocks, TILE_THREADS, ((0, fields),), beside_gemm=not needs_l1)
     return Job((launched,), pass_us(source.nbytes + target.nbytes, blocks, device))

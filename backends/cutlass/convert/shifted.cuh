@@ -36,7 +36,7 @@ struct Window {
 };
 
 DEVICE void prefetch_into_l2(const void* place) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 900
   asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
 #endif
 }

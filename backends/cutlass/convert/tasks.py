@@ -17,6 +17,8 @@ from fp8dispatch_backends.cutlass.convert.job import (
     Fields,
     divisor_fields,
     in_whole_chunks,
+    is_dense,
+    source_fields,
 )
 
 TENSOR, ROW, COLUMN = (WHOLE, WHOLE), (1, WHOLE), (WHOLE, 1)
@@ -94,6 +96,9 @@ def segments(source: Layout, result: Result, device: Device, shared: bool) -> Ta
         in_row = ceil_div(columns, CHUNK * (max(columns // PRESET_COLUMNS, 1) if preset else 1))
         chunks = min(chunks, next_power_of_two(ceil_div(in_row, WARP)))
         chunks = max(chunks, min(next_power_of_two(ceil_div(in_row, min(most_lanes, LANES))), most_chunks))
+        if result.through_line and chunks == 4 and not preset:  # threads past a row's end cost as much
+            fitting = [x for x in (4, 5, 3) if x == 4 or in_row <= x * LANES]
+            chunks = min(fitting, key=lambda x: x * _whole_warps(ceil_div(in_row, x), device))
         lanes = ceil_div(in_row, chunks)
         alone = not shared and (lanes > WARP or result.through_line)
         lanes = _whole_warps(lanes, device) if alone else next_power_of_two(lanes)
@@ -202,7 +207,8 @@ def tiles(source: Layout, results: list[Result], device: Device) -> tuple[list[T
         "finders_across": finders_across,
         "second_partials": partials[0],
     }
-    find = Task("Maxima", arguments, finders, source.nbytes, 0, fields, resident)
+    flat = _in_one_column(source, finders) if set(blocks) == {TENSOR} else {}
+    find = Task("Maxima", arguments, finders, source.nbytes, 0, fields | flat, resident)
     return [find, cast._replace(fields=fields)], sum(partials)
 
 
@@ -224,6 +230,18 @@ def _finders(down: int, across: int, blocks: list[Block], resident: int) -> tupl
     most_across = max(MOST_SLOTS, FEWEST_FINDERS // down) if ROW in blocks else resident
     widths = {evenly(across, most) for most in range(1, min(across, most_across, resident) + 1)}
     return min(((evenly(down, min(most_down, resident // width)), width) for width in widths), key=cost)
+
+
+def _in_one_column(source: Layout, finders: int) -> Fields:
+    """The fields with which `Maxima` sees a dense, unaligned source as contiguous tiles, if it can."""
+    rows, rest = divmod(math.prod(source.shape), TILE)
+    if rest or not is_dense(source) or in_whole_chunks(source):
+        return {}
+    down = ceil_div(rows, TILE)
+    if down < finders:  # each must have a tile, to fill its slot
+        return {}
+    grid = {"down": down, "finders_down": finders, "finders_across": 1}
+    return source_fields(Layout.packed(source.dtype, rows, TILE)) | divisor_fields(1) | grid
 
 
 def _whole_warps(threads: int, device: Device) -> int:

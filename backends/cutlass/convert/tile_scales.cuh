@@ -81,6 +81,14 @@ struct TileScales {
     else atomicMax(partial, largest);  // which, unlike a load, is not waited for
   }
 
+  // With a scale for each line, `settle` stores single words, which are slow if they miss L2.
+  template <class Output>
+  DEVICE static void prefetch(const Params& p, Tile tile, int thread) {
+    if (kSpansTiles || kByPatch || thread >= kLines) return;
+    const Scale<Output> scale(p, tile.row + (kByColumn ? 0 : thread), tile.column + (kByColumn ? thread : 0));
+    if (scale.inside) prefetch_into_l2(scale.target);
+  }
+
   // Forms the tile's scales from the maxima in `published`, or from the preset.
   template <class Output>
   DEVICE void settle(const Params& p, Tile tile, int thread, const TileScales& published) {

@@ -90,6 +90,10 @@ struct Tiles {
     SourcePatch patch;
     Task::load_tile(patch, p, tile);
     if (p.source_is_ready) wait_for_inputs(p);
+    if constexpr (WHOLE_CHUNKS && Task::kTwoCasts) {
+      first.template prefetch<First>(p, tile, threadIdx.x);
+      second.template prefetch<Second>(p, tile, Task::second_thread());
+    }
     if (!p.has_preset) {
       if constexpr (Task::kFirstSpans) first.publish_partials(p, p.partials, tile);
       if constexpr (Task::kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile);
