@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     # Its argument is one `Params` for each: the request that it serves, and the fields that no call changes.
     parts: tuple[tuple[int, Fields], ...]
     cluster: int = 1
-    beside_gemm: bool = False  # so brief that the next GEMM should be resident and prefetching meanwhile
+    beside_gemm: bool = False  # the next GEMM should become resident before this ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,10 @@ def lies_transposed(source: Layout) -> bool:
     """Whether the kernels should read a matrix as its transpose, whose rows are the denser ones."""
     (rows, columns), (pitch, step) = source.shape, source.strides
     return rows > 1 and columns > 1 and 0 < pitch < step
+
+
+def is_dense(matrix: Layout) -> bool:
+    return matrix.strides[1] == 1 and (matrix.shape[0] == 1 or matrix.strides[0] == matrix.shape[1])
 
 
 def in_whole_chunks(source: Layout) -> bool:

@@ -18,6 +18,7 @@ struct Params {
   int across_factor, across_shift;   // its `Divisor`
   int lanes, peers;                  // the threads across a segment or a strip, and the blocks under one scale
   int finders_across, finders_down;  // tiles.cuh: the blocks of `Maxima`
+  int rows_ahead;                    // segments.cuh: the distance of its prefetch
   int blocks;                        // this task's share of the launch
   int defers_next;                   // the next kernel may start only after this one's wait
   int source_is_ready;               // the previous kernel did so, and writes nothing of the source
@@ -39,9 +40,6 @@ DEVICE void wait_for_inputs(const Params& p, Pointers... addresses) {
   if ((reinterpret_cast<unsigned long long>(addresses) | ... | options) != 0) wait_for_previous_kernel();
   if (p.defers_next) let_next_kernel_start();
 }
-
-DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
-DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
 
 // One of the two results.
 struct Result {

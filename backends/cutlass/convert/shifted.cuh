@@ -35,6 +35,12 @@ struct Window {
   }
 };
 
+DEVICE void prefetch_into_l2(const void* place) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+#endif
+}
+
 // Where a matrix lies. Strides are in elements.
 struct Source {
   const char* data;
@@ -50,6 +56,12 @@ struct Source {
     return (step == 1) & (!passes_start | (dense & (top > 0))) & (!passes_end | (dense & (bottom + 1 < rows)));
   }
 };
+
+// From either kernel's argument, by the fields that `source_fields` and `divisor_fields` in job.py fill.
+template <class Params>
+DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
+template <class Params>
+DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
 
 // Chunks that are `stride` bytes apart, of `count(i)` elements each. Unless their windows are `surrounded`,
 // those of an unaligned source are loaded element by element.
