@@ -5,10 +5,8 @@ import contextlib
 import functools
 import itertools
 import json
-import multiprocessing
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from bench import grouped_peers
 from bench.grouped_cases import CASES, Builders, Case, Operands, Run
+from bench.precompile import in_workers
 from bench.timing import Clock, gpu_clock, typical
 from fp8dispatch import UnsupportedError, registry
 from fp8dispatch.arguments import PAIRED_A, PAIRED_B, Call
@@ -108,11 +107,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=8, help="processes that compile ahead")
     arguments = parser.parse_args()
     cases, speedups = [case for case in CASES if arguments.only in str(case)], []
-    if arguments.workers:
-        multiprocessing.set_forkserver_preload(["bench.grouped_peers"])
-        context = multiprocessing.get_context("forkserver")
-        with ProcessPoolExecutor(arguments.workers, context) as pool, contextlib.suppress(RuntimeError):
-            list(pool.map(functools.partial(compile_ahead, arguments.offers), cases))
+    in_workers(functools.partial(compile_ahead, arguments.offers), cases, arguments.workers)
     with gpu_clock() as clock, arguments.out.open("w") as out:
         for case in cases:
             record = measure(case, arguments.offers, clock)

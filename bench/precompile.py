@@ -4,7 +4,9 @@ import contextlib
 import functools
 import multiprocessing
 import random
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -48,7 +50,11 @@ def run_once(device: torch.device, job: Job) -> None:
 def precompile(
     cases: list[Case], contenders: dict[str, Contender], device: torch.device, workers: int
 ) -> None:
-    if not (workers and (work := jobs(cases, contenders))):
+    in_workers(functools.partial(run_once, device), jobs(cases, contenders), workers)
+
+
+def in_workers(compile_one: Callable[[Any], object], work: Sequence[object], workers: int) -> None:
+    if not (workers and work):
         return
     # A fork server imports torch once for all workers, and has no CUDA state for them to inherit.
     if "forkserver" in multiprocessing.get_all_start_methods():
@@ -58,10 +64,6 @@ def precompile(
         context = multiprocessing.get_context("spawn")  # type: ignore[assignment]
     with ProcessPoolExecutor(min(workers, len(work)), context, torch.set_num_threads, (1,)) as pool:
         try:
-            list(
-                tqdm(
-                    pool.map(functools.partial(run_once, device), work), "compiling", len(work), mininterval=5
-                )
-            )
+            list(tqdm(pool.map(compile_one, work), "compiling", len(work), mininterval=5))
         except RuntimeError as error:  # a broken pool is one
             print(f"a compiling process failed, so the rest is compiled when it is timed: {error}")

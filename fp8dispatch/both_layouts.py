@@ -61,6 +61,7 @@ def quantize_both(
     preset, is_amax = (scale, False) if amax is None else (amax, True)
     if plain is None and transposed is None:
         return None, None
+    x = x.resolve_neg()
     if (
         type(x) in PLAIN_TENSORS
         and (preset is None or type(preset) in PLAIN_TENSORS)

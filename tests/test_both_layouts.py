@@ -85,3 +85,10 @@ def test_malformed_calls():
         quantize_both(x.int(), cast, cast)
     with pytest.raises(ValueError, match="must have one element"):
         quantize_both(x, cast, cast, amax=torch.ones(4, 1))
+
+
+def test_a_lazily_negated_matrix_keeps_its_sign():
+    x = torch.randn(40, 72, device=DEVICE)
+    results = quantize_both(torch.complex(x, -x).conj().imag, Cast(BLOCKS["row"]), Cast(BLOCKS["row"]))
+    for ours, matrix in zip(results, (x, x.t().contiguous()), strict=True):
+        assert_same(ours, quantize(matrix, "row"))

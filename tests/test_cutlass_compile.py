@@ -33,6 +33,7 @@ def sample():
         yield next(x for variant in turns for x in model.tiled_kernels(variant) if x.tile == tile)
     for sums, types in zip(SUMS, [TYPES[0]] * 3 + [TYPES[1]], strict=True):
         yield model.tiled_kernels(Variant(*types, sums))[-1]
+    yield kernel_for(Tile("tiled", 256, 128), Variant(*TYPES[0], "fast"))
     for sums, types, axis in (
         ("promoted", TYPES[0], "m"),
         ("blocks", TYPES[0], "m"),

@@ -163,6 +163,13 @@ def test_tiles_are_taken_in_several_bands(scaling, fast_accum):
     assert run_every_route("cutlass", Problem(case), lambda route: route.offer.kernel.tiled)
 
 
+@pytest.mark.gpu
+@on_hopper
+def test_a_kernel_that_lingers():
+    problem = Problem(Case(203, 424, 5200, "blockwise", out_dtype=BF16))
+    assert run_every_route("cutlass", problem, lambda route: route.offer.schedule.lingers)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_the_shapes_reach_every_tile(backend, target):

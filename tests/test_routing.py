@@ -133,11 +133,17 @@ def test_every_batch_size_needs_few_kernels(scaling, n, k):
     ("shape", "wanted"),
     [
         ((791, 3584, 4096), lambda schedule: schedule.swapped),  # seven tiles of 128 rows would be 12% empty
-        ((153, 1536, 10240), lambda schedule: schedule.splits > 1),
+        ((184, 1024, 15360), lambda schedule: schedule.splits > 1),
+        ((512, 1536, 12800), lambda schedule: schedule.lingers),
     ],
 )
 def test_awkward_shapes_get_the_schedules_made_for_them(shape, wanted):
     assert wanted(explained(Case(*shape, "rowwise", out_dtype=BF16)).route.offer.schedule)
+
+
+def test_short_fast_sums_hide_their_epilogue():
+    case = Case(4096, 24576, 1536, "rowwise", out_dtype=BF16, fast_accum=True)
+    assert "in turn" in str(explained(case).route.offer.kernel)
 
 
 @pytest.mark.parametrize("scaling", ["rowwise", "blockwise"])

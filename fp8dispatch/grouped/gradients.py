@@ -105,7 +105,7 @@ def grad_bias(grad: Tensor, offsets: Tensor) -> Tensor:
 
 def _quantized(x: Tensor, block: Block, fp8: torch.dtype | None) -> Quantized:
     """`quantize` asks for strides, which torch.compile does not tell in a backward pass."""
-    result, _ = quantize_both(x.resolve_neg(), Cast(block, fp8), None)
+    result, _ = quantize_both(x, Cast(block, fp8), None)
     assert result is not None
     return result
 

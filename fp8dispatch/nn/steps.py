@@ -98,8 +98,8 @@ def cached_steps(
 def _quantizer(planned: bool, of_tokens: Casts, of_weight: Casts) -> Quantizer:
     if not planned:
         return lambda x, weight, scale: (
-            *quantize_tokens(x.resolve_neg(), *of_tokens),
-            *quantize_both(weight.resolve_neg() if any(of_weight) else weight, *of_weight, scale=scale),
+            *quantize_tokens(x, *of_tokens),
+            *quantize_both(weight, *of_weight, scale=scale),
         )
     plan = None
 

@@ -48,7 +48,7 @@ def _offer(
 ) -> Offer:
     def quantizing(quantize: QuantizeRequest) -> Offer | None:
         twin = fused(request, kernel, schedule, quantize, device)
-        return twin and _offer(request, *twin, device, time_us, quantize)
+        return None if twin is None else _offer(request, twin[0], twin[1], device, time_us, quantize)
 
     def following() -> Offer:
         return _offer(request, kernel, behind_a_converter(request, kernel, schedule, device), device, time_us)

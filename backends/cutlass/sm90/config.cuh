@@ -67,7 +67,8 @@ struct Params {
   int bias_format, accumulate;
   int stages, p_box_rows, q_box_rows;
   // tiled: the cluster's shape in blocks, the problem's in clusters, and how many of those a band has along M.
-  int cluster_p, cluster_q, clusters_p, clusters_q, band, swapped, lingers;
+  int cluster_p, cluster_q, clusters_p, clusters_q, band, swapped;
+  int lingers;  // as in `Schedule`
   int p_receivers, q_receivers;  // a bit for each block that shares the first block's tile; 0 if no other does
   int rows, taller;  // stream: a tile has `rows` rows, or one more if it is among the first `taller`
   int splits, split_blocks;  // if there are several, the blocks of a cluster each take this much of one tile's K

@@ -125,13 +125,9 @@ class Kernel:
     @functools.cached_property
     def batch(self) -> int:
         """The blocks whose scales come together, and after which the tensor cores' queue drains."""
-        if (
-            self.variant.sums == "groups"
-            and not self.variant.group_axis
-            and self.tile[1:3] in ((256, 96), (128, 160))
-        ):
-            return 8
-        return 8 if self.partials == 2 and self.tiled else 4
+        dense_groups = self.variant.sums == "groups" and not self.variant.group_axis
+        widest = dense_groups and self.tile[1:3] in ((256, 96), (128, 160))
+        return 8 if widest or (self.partials == 2 and self.tiled) else 4
 
     @functools.cached_property
     def granule(self) -> int:

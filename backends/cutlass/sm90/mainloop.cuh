@@ -52,7 +52,7 @@ struct FastMultiplier {
   }
 };
 
-// The same sums, by warpgroups that take tiles in turn.
+// The same sums, by two warpgroups that take tiles in turn. Named barriers 3 and 4 pass the turn.
 struct AlternatingMultiplier {
   Stages stages;
   ScaleRing& no_scales;

@@ -54,18 +54,19 @@ struct Boxed {
   DEVICE const TensorMap* at(int row) const { return row < size ? maps + (row + box_rows > size) : nullptr; }
 };
 
+// How a loop loads a part: never, for this block alone, by multicast, or as it finds at each turn.
 enum Way { kNothing, kAlone, kShared, kEither };
 
 // What a block loads of one operand for one tile.
 struct Part {
   const TensorMap* map;  // or null, for nothing
   uint64_t cache_hint;
-  int row, row_in_stage;
+  int row, row_in_stage;  // in a stage, Q's rows follow P's
   unsigned short receivers;  // 0: this block alone
 
   template <Way kWay, class... Group>  // the third coordinate, if there is one
   DEVICE void load(uint64_t* barrier, Stage& stage, int k, Group... group) const {
-    void* target = stage.p[0] + row_in_stage * kTileK;
+    void* target = reinterpret_cast<unsigned char*>(&stage) + row_in_stage * kTileK;
     if (kWay == kNothing || (kWay == kEither && !map)) return;
     if (kWay == kShared || (kWay == kEither && receivers))
       cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, receivers, cache_hint, target, k * kTileK, row, group...);

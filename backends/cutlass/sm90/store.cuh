@@ -141,7 +141,7 @@ template <class Result>
 DEVICE void store_swapped_slab(const Params& params, Result result, Box* buffers, int slab, int warp, int p, int q) {
   const int lane = lane_index();
   const bool issues = warp % 4 == 0 && lane == 0;
-  auto meet = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); };
+  auto meet_warpgroup = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + warp / 4) : "memory"); };
   const int own = (lane / 16 * 8 + lane % 8) * 8 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8);
 #pragma unroll
   for (int first = 0; first < kBoxesPerSlab; first += kBoxes) {
@@ -153,12 +153,12 @@ DEVICE void store_swapped_slab(const Params& params, Result result, Box* buffers
 #pragma unroll
       for (int i = 0, sum = (first * kBoxColumns + column) / 2; i < 4; ++i, sum += 2)
         pairs[i] = round_pair<kStaged>(result(sum), result(sum + 1));
-      if (column == 0) wait_for_buffers<kBuffers - 1>(), meet();
+      if (column == 0) wait_for_buffers<kBuffers - 1>(), meet_warpgroup();
       cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3], reinterpret_cast<cute::uint128_t*>(boxes)[own + 8 * column]);
     }
     keep_order();
     cute::tma_store_fence();
-    meet();
+    meet_warpgroup();
 #pragma unroll
     for (int box = 0; box < count; ++box)
       if (int row = q + (first + box) * kBoxColumns; issues && p < params.p_size && row < params.q_size)
