@@ -184,6 +184,7 @@ def test_broadcast_axes_are_copied(pose, scaling):
 
 def test_partial_blocks_compile(pose):
     """The compiler never sees torch's operator, whose fake kernel refuses them in torch 2.11."""
+    torch.compiler.reset()  # an earlier test may have made Dynamo give up on fp8_gemm
     stand_in, problem = pose(H100), Problem(Case(6, 200, 192, "blockwise", out=None), CPU)
     compiled = torch.compile(fp8_gemm, fullgraph=True, backend="aot_eager")
     problem.check(compiled(**problem.arguments(backend="posing")))
