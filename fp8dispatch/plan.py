@@ -119,12 +119,10 @@ def quantizer(
     request: QuantizeRequest,
     device: Device,
     allocators: Sequence[Allocator] = (),
-    built: Launch | None = None,
 ) -> Callable[..., list[torch.Tensor]]:
     """A function from a tensor, and the preset if there is one, to its fresh FP8 data and scales.
 
-    `allocators` make the results in other shapes than the request's matrices. `built` is the request's
-    launch, if the caller has it.
+    `allocators` make the results in other shapes than the request's matrices.
     """
     assert device.handle is not None
     allocators = allocators or request.allocators(device.handle)
@@ -133,7 +131,7 @@ def quantizer(
         for part, scale in zip(request.parts, results[1::2], strict=True):
             part.write_scales(preset if part.preset else 0.0, scale)
 
-    launch = (built or registry.build(request, device)[1]) if request.source.nbytes else scales_only
+    launch = registry.build(request, device)[1] if request.source.nbytes else scales_only
 
     @untraced
     def quantize(source: torch.Tensor, preset: Any = None) -> list[torch.Tensor]:
@@ -161,14 +159,13 @@ def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Resul
 
 def _quantizing_a(launch: Launch, gemm: GemmRequest, request: QuantizeRequest, device: Device) -> Launch:
     assert device.handle is not None
-    run = None
     if hasattr(launch, "by_address"):
         route, run = registry.build(request, device)
         if registry.backends()[route.backend].takes_addresses:
             return from_addresses(
                 in_workspace(run, request, launch.by_address.at, device.handle), gemm, request
             )
-    quantize = quantizer(request, device, built=run)
+    quantize = quantizer(request, device)
 
     def quantizing(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out: Any, out_scale: Any) -> None:
         a, scale_a = quantize(a, scale_a)

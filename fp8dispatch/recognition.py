@@ -6,7 +6,7 @@ launch. torch's guards compare all of them, for all of a call's tensors, in one 
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from math import gcd
 from typing import Any
 
@@ -26,7 +26,7 @@ Picker = Callable[[tuple[Any, ...]], tuple[Tensor, ...]]
 Seen = tuple[Picker, Callable[..., bool], Plan]
 
 # The calls that have agreed in a key, which must hold all that a plan depends on beside its tensors.
-lookalikes: dict[Hashable, list[Seen]] = {}
+lookalikes: Callable[..., list[Seen]] = functools.lru_cache(maxsize=PLANS_KEPT)(lambda *key: [])
 
 
 @untraced
@@ -41,25 +41,24 @@ def find_plan(
     It is None for a call that is `intercepted`, except inside an operator, which gives its own `sign`.
     """
     a, b, scale_a, scale_b, bias, out, out_scale = arguments[:7]
-    key = None
+    seen = None
     if type(a) in PLAIN_TENSORS and type(b) in PLAIN_TENSORS and not hidden_from_guards():
         try:
-            key = (
+            seen = lookalikes(
                 a.nbytes, b.nbytes,  # far cheaper than the shapes
                 type(scale_a), type(scale_b), type(bias), type(out), type(out_scale),
                 cached_plan, options, sign, is_grad_enabled(),
                 raw_environ.get(RAW_BACKEND), raw_environ.get(RAW_CHECK),
             )  # fmt: skip
-            seen = lookalikes.get(key, ())
         except (TypeError, RuntimeError):  # a symbolic size, or a malformed call, which fails again below
-            key = None
+            pass
         else:
             for tensors_of, are_alike, known in seen:
                 if are_alike(*tensors_of(arguments)):
                     return known
     if sign is signature and intercepted():
         return None
-    return _learn(key, functools.partial(_described, cached_plan, options, sign), arguments)
+    return _learn(seen, functools.partial(_described, cached_plan, options, sign), arguments)
 
 
 def _described(cached_plan: Any, options: Any, sign: Any, arguments: tuple[Any, ...]) -> Any:
@@ -67,20 +66,17 @@ def _described(cached_plan: Any, options: Any, sign: Any, arguments: tuple[Any, 
     return cached_plan(tuple(map(sign, arguments)), options, grad_enabled, environment())
 
 
-def _learn(key: Hashable, plan_for: Callable[..., Any], arguments: tuple[Any, ...]) -> Plan | None:
+def _learn(seen: list[Seen] | None, plan_for: Callable[..., Any], arguments: tuple[Any, ...]) -> Plan | None:
     """Find the plan the long way, and remember the call if its tensors are aligned."""
     plan = plan_for(arguments)
-    if plan is None or key is None:
+    if plan is None or seen is None:
         return plan
     tensors_of = operator.itemgetter(*(i for i, x in enumerate(arguments) if isinstance(x, Tensor)))
     tensors = tensors_of(arguments)
     # A guard never passes one tensor that is given twice.
     if gcd(ALIGNED, *map(_address, tensors)) == ALIGNED and len(set(map(id, tensors))) == len(tensors):
         known = _at_any_address(plan, tensors_of, plan_for)
-        if len(lookalikes) >= PLANS_KEPT:
-            lookalikes.clear()  # the plans stay in their own caches
-        others = lookalikes.get(key, [])[: LOOKALIKES_KEPT - 1]
-        lookalikes[key] = [(tensors_of, tensor_guard(tensors), known), *others]
+        seen[:] = (tensors_of, tensor_guard(tensors), known), *seen[: LOOKALIKES_KEPT - 1]
     return plan
 
 

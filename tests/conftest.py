@@ -37,7 +37,7 @@ def default_settings(monkeypatch, tmp_path_factory):
 
 
 def forget_plans():
-    recognition.lookalikes.clear()
+    recognition.lookalikes.cache_clear()
     plan.cached_plan.cache_clear()
     grouped_plan.cached_plan.cache_clear()
     quantization._plan.cache_clear()

@@ -1,5 +1,6 @@
 """A call that differs from an earlier one in anything that its plan depends on is not taken for it."""
 
+import functools
 import itertools
 import sys
 import warnings
@@ -47,10 +48,11 @@ def test_a_repeated_call_is_not_described_again():
 
 
 def test_only_so_many_calls_are_remembered(monkeypatch):
-    monkeypatch.setattr(recognition, "PLANS_KEPT", 3)
+    assert recognition.lookalikes.cache_info().maxsize is not None
+    monkeypatch.setattr(recognition, "lookalikes", functools.lru_cache(3)(recognition.lookalikes.__wrapped__))
     for rows in 2 * [*range(1, 9)]:
         assert fp8_gemm(*operands(rows)).eq(64).all()
-    assert 0 < len(recognition.lookalikes) <= 3
+    assert recognition.lookalikes.cache_info().currsize == 3
 
 
 def test_a_gradient_is_noticed_after_a_call_without_one():

@@ -169,7 +169,9 @@ def test_a_million_calls_leave_memory_flat(monkeypatch):
     """Each activation has an address of its own, and a new shape comes every 500 calls."""
     # With few plans kept they are soon evicted, and whatever else grows with the shapes stands out.
     assert plan.cached_plan.cache_info().maxsize is not None
-    monkeypatch.setattr(recognition, "PLANS_KEPT", 8)
+    monkeypatch.setattr(
+        recognition, "lookalikes", functools.lru_cache(64)(recognition.lookalikes.__wrapped__)
+    )
     monkeypatch.setattr(gemm, "cached_plan", functools.lru_cache(64)(plan.cached_plan.__wrapped__))
     backends, draw = serving(NATIVE, PORTABLE), random.Random(0)
     ones = torch.full((17_000_000,), 0x38, dtype=torch.uint8, device=DEVICE).view(E4M3)
