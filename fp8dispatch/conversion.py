@@ -93,4 +93,4 @@ class RepackRequest:
 
 def _padded(dtype: torch.dtype, shape: tuple[int, int], multiple: int) -> Layout:
     """`Layout.packed` that leaves no guard on a symbolic size."""
-    return Layout(dtype, shape, (round_up(torch.sym_max(shape[1], 1), multiple), 1))
+    return Layout(dtype, shape, (round_up(torch.sym_max(shape[1], 1), multiple), 1))  # type: ignore[arg-type]

@@ -107,7 +107,7 @@ def probe(handle: torch.device) -> Device:
         shared_memory = gpu.shared_memory_per_block
     else:
         vendor, arch, toolkit = "nvidia", f"sm{gpu.major}{gpu.minor}", str(torch.version.cuda)
-        shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        shared_memory = gpu.shared_memory_per_block_optin
     bandwidth = 2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8  # kHz, double data rate
     bandwidth = bandwidth or TARGETS["cpu"].bandwidth  # a GPU that shares the host's memory may report none
     release = Version(".".join(toolkit.split(".")[:2]))

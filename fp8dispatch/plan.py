@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,7 +24,6 @@ from fp8dispatch.verify import verified
 PLANS_KEPT = 16384
 
 Allocator = Callable[[], torch.Tensor]
-Result = TypeVar("Result")
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
@@ -142,7 +141,7 @@ def quantizer(
     return quantize
 
 
-def on_device(run: Callable[..., Result], device: Device) -> Callable[..., Result]:
+def on_device[Result](run: Callable[..., Result], device: Device) -> Callable[..., Result]:
     """`run`, with the device made the current one where it is not."""
     if (gpu := _gpu_to_check(device.handle)) is None:
         return untraced(run)

@@ -6,12 +6,10 @@ The few that must stand in other files are listed in `ELSEWHERE`.
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Methods that a subclass overrides, attributes read on a warm path, and operators that have no other name.
 ELSEWHERE = {
@@ -97,7 +95,7 @@ def hidden_from_guards() -> bool:
     return _dispatch_modes() > 0 or forward_ad._current_level >= 0
 
 
-def untraced(function: Function) -> Function:
+def untraced[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep Dynamo out of a function and of all that it calls, at no cost to a call.
 
     Once Dynamo has given up on a frame, it runs that eagerly and tries to compile each function called there.

@@ -80,10 +80,12 @@ def test_a_quantizer_loads_vectors_and_casts_in_hardware(dtype, shape, blocks, p
     ids=str,
 )
 @pytest.mark.parametrize("tokens", [3, 2048])
-def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes, tmp_path):
+def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes, tmp_path, request):
     requests = request_for((tokens, 2048), of_x), request_for((2048, 2048), of_weight)
     job = joint_offer(requests, described("sm90")).schedule
     assert tasks_of(job) == passes
+    if passes == ["tiles_tiles"] and compiler.nvrtc.nvrtcVersion()[1:] >= (13, 2):
+        request.applymarker(pytest.mark.xfail(reason="NVRTC 13.2 spills one address", raises=AssertionError))
     assert "F2FP.SATFINITE.E4M3" in [disassembled(launched, tmp_path) for launched in job.passes][-1]
 
 

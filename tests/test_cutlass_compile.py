@@ -22,7 +22,7 @@ TYPES = [
     (E4M3, E5M2, FP16, True),
     (E5M2, E5M2, E4M3, False),
 ]
-TUNED_NVRTC = 13, 0  # that of torch's CUDA 13.0 builds, and of .ci/run
+NEWEST_NVRTC = 13, 2  # whose registers are known to suffice; that of .ci/run
 NVDISASM = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
 
 
@@ -61,8 +61,8 @@ def test_kernel_compiles_to_what_it_means(kernel, tmp_path):
     if kernel.warpgroups > 1:  # with fewer, the math warps would wait for ever for their registers
         assert f"Used {65536 // kernel.threads // 8 * 8} registers" in report
     spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
-    if spilled and nvrtc.nvrtcVersion()[1:] != TUNED_NVRTC:
-        pytest.xfail(f"this NVRTC spills {spilled} bytes; the registers are budgeted for {TUNED_NVRTC}")
+    if spilled and nvrtc.nvrtcVersion()[1:] > NEWEST_NVRTC:
+        pytest.xfail(f"this NVRTC spills {spilled} bytes")
     assert spilled == 0
 
 

@@ -101,9 +101,8 @@ def test_what_must_intercept_a_call_sees_one_that_is_known():
         fp8_gemm(*tensors)
     assert "fp8dispatch.gemm" in make_fx(lambda: fp8_gemm(*tensors))().code
     assert "fp8dispatch.gemm" in make_fx(torch.func.functionalize(lambda *x: fp8_gemm(*x)))(*tensors).code
-    assert "fp8dispatch::gemm" in str(
-        torch.jit.trace(lambda *x: fp8_gemm(*x), tensors, check_trace=False).graph
-    )
+    traced = torch.jit._trace.trace(lambda *x: fp8_gemm(*x), tensors, check_trace=False)
+    assert "fp8dispatch::gemm" in str(traced.graph)
     with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward mode"):
         fp8_gemm(*tensors[:3], forward_ad.make_dual(tensors[3], torch.ones_like(tensors[3])))
 

@@ -103,9 +103,21 @@ def test_in_the_interpreter(check):
     run_interpreted(check)
 
 
+def mend_broadcasts():
+    """The interpreter gives a comparison its operands' type, and refuses the broadcast of that as a mask."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+    InterpreterBuilder.create_splat = lambda self, kind, x: splat(
+        self, kind, TensorHandle(x.data, int1) if x.data.dtype == bool else x
+    )
+
+
 def run_interpreted(check):
     pytest.importorskip("triton")
-    code = f"from {check.__module__} import {check.__name__} as check; check()"
+    code = f"import {__name__} as own, {check.__module__} as checks; own.mend_broadcasts(); "
+    code += f"checks.{check.__name__}()"
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     root = Path(__file__).parents[1]
     done = subprocess.run(

@@ -25,7 +25,9 @@ def compile_kernel(constants: Variant | Output, device: Device) -> CompiledKerne
     out = constants.out if isinstance(constants, Variant) else constants
     ending = {"targets": ("*fp32", f"*{out.element}", "*fp32", "fp32"), "result": _RESULT}
     aligned = ["partials"]
-    options: dict[str, int] = {"launch_pdl": True} if out.overlap else {}
+    options: dict[str, int] = {"enable_fp_fusion": True}  # which is not the default from Triton 3.10 on
+    if out.overlap:
+        options["launch_pdl"] = True
     types: dict[str, object]
     if isinstance(constants, Variant):
         tile, kernel = constants.tile, scaled_gemm

@@ -36,6 +36,7 @@ NONZERO = {
     "s_ashr_i32": lambda x, y: x >> y % 32,
     "s_ashr_i64": lambda x, y: x >> y % 64,
     "s_bfe_u32": lambda x, y: x >> y % 32 & 2 ** (y >> 16 & 127) - 1,
+    "s_bfe_i32": lambda x, y: signed(x >> y % 32, width) if (width := y >> 16 & 127) else 0,
     "s_abs_i32": abs,
 }
 OVERFLOW = {
