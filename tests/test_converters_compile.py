@@ -23,11 +23,17 @@ def chosen(request, target="sm90"):
     return verdict.route.offer.schedule
 
 
-def disassembled(launched, folder, arch="sm_90"):
+def code_and_frames(launched, folder, arch="sm_90"):
     binary, report = compiler.compile_program(launched.program, arch)
-    assert set(re.findall(r"(\d+) bytes stack frame", report)) == {"0"}
     (folder / "kernel.cubin").write_bytes(binary)
-    return subprocess.check_output([NVDISASM, "-c", folder / "kernel.cubin"], text=True)
+    code = subprocess.check_output([NVDISASM, "-c", folder / "kernel.cubin"], text=True)
+    return code, set(re.findall(r"(\d+) bytes stack frame", report))
+
+
+def disassembled(launched, folder, arch="sm_90"):
+    code, frames = code_and_frames(launched, folder, arch)
+    assert frames == {"0"}
+    return code
 
 
 def request_for(shape, blocks, dtype=BF16, **options):
@@ -80,13 +86,15 @@ def test_a_quantizer_loads_vectors_and_casts_in_hardware(dtype, shape, blocks, p
     ids=str,
 )
 @pytest.mark.parametrize("tokens", [3, 2048])
-def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes, tmp_path, request):
+def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes, tmp_path):
     requests = request_for((tokens, 2048), of_x), request_for((2048, 2048), of_weight)
     job = joint_offer(requests, described("sm90")).schedule
     assert tasks_of(job) == passes
-    if passes == ["tiles_tiles"] and compiler.nvrtc.nvrtcVersion()[1:] >= (13, 2):
-        request.applymarker(pytest.mark.xfail(reason="NVRTC 13.2 spills one address", raises=AssertionError))
-    assert "F2FP.SATFINITE.E4M3" in [disassembled(launched, tmp_path) for launched in job.passes][-1]
+    codes, frames = zip(*(code_and_frames(launched, tmp_path) for launched in job.passes), strict=True)
+    assert "F2FP.SATFINITE.E4M3" in codes[-1]
+    if passes == ["tiles_tiles"] and frames == ({"8"},) and compiler.nvrtc.nvrtcVersion()[1:] >= (13, 2):
+        pytest.xfail("this NVRTC spills one address")
+    assert frames == ({"0"},) * len(passes)
 
 
 def test_operands_stay_apart_if_read_differently_or_where_kernels_need_a_trial():
