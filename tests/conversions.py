@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
 from fp8dispatch.conversion import Preset, QuantizeRequest, RepackRequest
 from fp8dispatch.grid import WHOLE, grid_shape
 from fp8dispatch.layout import Layout, from_signature, signature
+from fp8dispatch_backends.cutlass.convert import tile_tasks
 from fp8dispatch_backends.emulate import convert
 from tests.support import BF16, CPU, E4M3, FP32, place
 
@@ -17,6 +19,11 @@ UNTOUCHED = 0x55
 
 def layout_of(x):
     return Layout.flatten(from_signature(signature(x))).tidy()
+
+
+def folding_early():
+    """A small matrix then has its partial maxima folded, as a large and narrow one does."""
+    return mock.patch.multiple(tile_tasks, MOST_SLOTS=1, FEWEST_FINDERS=1, FOLD_TILES=1)
 
 
 def sample(rows, columns, dtype=BF16, non_finite=False):
@@ -50,7 +57,7 @@ def quantize_request(source, blocks, dtypes=(E4M3, E4M3), padded=True, preset=No
 
 
 def assert_quantizes(offers_for, device, x, layout, blocks, **options):
-    """Run every offer for one request, and give the names of their first launches."""
+    """Run every offer for one request, and give the names of their launches."""
     request, *rest = _quantizing(device, x, layout, blocks, **options)
     return _compare(offers_for(request), *rest)
 
@@ -104,7 +111,7 @@ def _compare(offers, inputs, results, wanted):
         buffers = [_buffer(result, inputs[0].device) for result in results]
         offer.build()(*inputs, *buffers)
         _assert_same(buffers, wanted, offer.schedule)
-    return [offer.schedule.passes[0].name for offer in offers]
+    return [launched.name for offer in offers for launched in offer.schedule.passes]
 
 
 def _assert_same(buffers, wanted, job):

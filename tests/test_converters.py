@@ -103,6 +103,20 @@ def test_scales_with_many_partial_maxima(shape, block):
 
 
 @gpu
+@pytest.mark.parametrize("blocks", [[COLUMN], [ROW, ROW], [TENSOR, ROW], [(1, 128), ROW]], ids=str)
+def test_the_maxima_of_a_narrow_matrix_are_folded(blocks):
+    assert "quantize_fold" in assert_quantizes(sample(250_000, 9, non_finite=True), "packed", blocks)
+
+
+@gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("shape", [(1100, 136), (133, 1100)], ids=str)
+def test_a_fold_takes_the_longer_side(shape):
+    with conversions.folding_early():
+        assert "quantize_fold" in assert_quantizes(sample(*shape), "packed", [ROW, ROW], processors=6)
+
+
+@gpu
 @pytest.mark.parametrize("processors", [None, 1])
 def test_the_maximum_of_unaligned_rows_may_lie_anywhere(processors):
     for place in (0, 128 * 261, -1):
@@ -118,6 +132,25 @@ def test_rows_at_every_offset(blocks):
         for layout in ("packed", "odd_pitch"):
             for processors in (None, 1):
                 assert_quantizes(sample(35, columns), layout, blocks, padded=False, processors=processors)
+
+
+@gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("block", [ROW, (1, 128), (1, 32)], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_block_takes_several_short_rows(dtype, block):
+    for rows, columns, task in (
+        (1031, 9, "spans"),
+        (259, 120, "spans"),
+        (43, 507, "spans"),
+        (43, 577, "segments"),
+    ):
+        for flag in (False, True):
+            x = sample(rows, columns, dtype, non_finite=flag)
+            for layout, wanted in (("packed", task), ("odd_pitch", "segments")):
+                assert f"quantize_{wanted}" in assert_quantizes(
+                    x, layout, [block], padded=False, processors=1
+                )
 
 
 @gpu
@@ -161,11 +194,21 @@ def test_two_matrices_share_their_launches(of_x, of_weight, preset, launches):
 
 @gpu
 @on_hopper
+@pytest.mark.parametrize("of_weight", [[ROW], [ROW, ROW], [TENSOR]], ids=str)
+def test_a_folded_matrix_shares_its_launches(of_weight):
+    offer_for = functools.partial(registry.backends()["cutlass"].quantize_jointly, device=TARGET)
+    sides = (sample(250_000, 16), [ROW, ROW], {}), (sample(300, 16), of_weight, {})
+    assert "fold" in conversions.assert_quantizes_jointly(offer_for, DEVICE, *sides)[1]
+
+
+@gpu
+@on_hopper
 @pytest.mark.parametrize("blocks", [(ROW, None), (TENSOR, None), (ROW, ROW), (TENSOR, TENSOR)], ids=str)
-@pytest.mark.parametrize("rows", [16, 2048])  # with many, the second of two launches loads before its wait
-def test_a_quantizer_waits_for_its_predecessor(rows, blocks):
+# With many rows, the last of two or three launches loads before its wait.
+@pytest.mark.parametrize("shape", [(16, 2048), (2048, 2048), (250_000, 16)], ids=str)
+def test_a_quantizer_waits_for_its_predecessor(shape, blocks):
     casts = [block and Cast(block) for block in blocks]
-    x = sample(rows, 2048).to(DEVICE)
+    x = sample(*shape).to(DEVICE)
     wanted, true = quantize_both(x, *casts), bytes_of(x).clone()
     for graphed in (False, True):
         found = []

@@ -11,7 +11,7 @@ from fp8dispatch.conversion import RepackRequest
 from fp8dispatch.device import described
 from fp8dispatch.layout import Layout
 from fp8dispatch_backends.cutlass import compiler
-from fp8dispatch_backends.cutlass.convert.job import divisor_fields
+from fp8dispatch_backends.cutlass.division import inverses
 from tests.conversions import COLUMN, ROW, TENSOR, quantize_request
 from tests.support import BF16, E4M3, FP16, FP32
 from tests.test_cutlass_compile import NVDISASM
@@ -62,6 +62,7 @@ def tasks_of(job):
         (BF16, (2048, 2048), [ROW, ROW], ["segments_strips"]),
         (BF16, (4099, 4096), [ROW, ROW], ["maxima", "tiles"]),
         (FP32, (32768, 4096), [ROW, ROW], ["maxima", "tiles"]),
+        (BF16, (131072, 256), [ROW, ROW], ["maxima", "fold", "tiles"]),
     ],
     ids=str,
 )
@@ -121,15 +122,17 @@ def test_large_unaligned_rows_stay_in_registers(blocks, tmp_path):
     assert ("CCTL.E.PF2" in code) == (tasks_of(job) == ["segments"])
 
 
-@pytest.mark.parametrize(("columns", "threads"), [(1025, 32), (1500, 64), (2049, 96), (5001, 160)])
-def test_an_unaligned_row_leaves_few_threads_idle(columns, threads, tmp_path):
-    (launched,) = chosen(request_for((8192, columns), [ROW], padded=False)).passes
-    assert launched.threads == threads
+@pytest.mark.parametrize("columns", [33, 64, 197, 576, 577, 768, 1025, 1500, 2049, 5001])
+def test_rows_of_any_length_keep_their_blocks_busy(columns, tmp_path):
+    """An H100 starts less than one block a nanosecond, in which time its memory moves a thousand elements."""
+    (launched,) = chosen(request_for((2**17, columns), [ROW], padded=False)).passes
+    in_block = 2**17 * columns / launched.blocks
+    assert in_block > 2000 and in_block / launched.threads > 14
     disassembled(launched, tmp_path)
 
 
 @pytest.mark.parametrize("blocks", [[TENSOR, TENSOR], [COLUMN]], ids=str)
-@pytest.mark.parametrize("shape", [(8192, 4097), (4099, 4104), (16384, 7168)], ids=str)
+@pytest.mark.parametrize("shape", [(8192, 4097), (4099, 4104), (16384, 7168), (131072, 197)], ids=str)
 def test_the_maxima_are_found_by_one_well_filled_wave(shape, blocks):
     launched = chosen(request_for(shape, blocks)).passes[0]
     room = dict(launched.program.defines)["RESIDENT_BLOCKS"] * described("sm90").processors
@@ -152,9 +155,9 @@ def test_the_copy_moves_words(source, store, target, tmp_path):
 
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 33, 257, 4096, 65537, 2**31 - 1025])
-def test_a_divisors_fields_divide_exactly(divisor):
-    fields = divisor_fields(divisor)
+def test_a_divisors_inverse_divides_exactly(divisor):
+    inverse = inverses(some=divisor)["some_inverse"]
     last = (2**31 - 1) // divisor * divisor
+    assert inverse < 2**64
     for value in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
-        high = value * (fields["across_factor"] % 2**32) >> 32
-        assert (high + value) % 2**32 >> fields["across_shift"] == value // divisor
+        assert 2 * value * inverse >> 64 == value // divisor

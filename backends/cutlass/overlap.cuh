@@ -11,6 +11,12 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+DEVICE void prefetch_into_l2(const void* place) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+#endif
+}
+
 // The next kernel may start once every block has said so, or has ended.
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

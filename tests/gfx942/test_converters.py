@@ -8,7 +8,7 @@ import torch
 
 from fp8dispatch import registry
 from fp8dispatch_backends.cutlass.convert import Converters
-from tests.conversions import COLUMN, ROW, TENSOR, assert_quantizes, assert_repacks, sample
+from tests.conversions import COLUMN, ROW, TENSOR, assert_quantizes, assert_repacks, folding_early, sample
 from tests.support import BF16, CPU, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, FNUZ, FP16, FP32
 
 pytestmark = pytest.mark.gfx942
@@ -45,6 +45,8 @@ def test_quantizers(gpu, device, dtype, shape, layout, blocks):
     [
         (BF16, (9, 1031), [ROW]),
         (BF16, (9, 45), [ROW]),
+        (BF16, (203, 45), [ROW]),
+        (FP32, (59, 141), [(1, 128)]),
         (FP32, (19, 141), [(128, 128)]),
         (BF16, (35, 133), [(1, 128), COLUMN]),
     ],
@@ -54,6 +56,13 @@ def test_rows_at_every_offset_touch_no_other_byte(gpu, device, dtype, shape, blo
     for layout in ("packed", "odd_pitch"):
         offers = offers_of(Converters.quantize, device)
         assert_quantizes(offers, CPU, sample(*shape, dtype), layout, blocks, dtypes=FNUZ, padded=False)
+
+
+@pytest.mark.parametrize(("shape", "blocks"), [((400, 24), [COLUMN]), ((19, 400), [ROW, ROW])], ids=str)
+def test_folded_maxima(gpu, device, shape, blocks):
+    offers = offers_of(Converters.quantize, device)
+    with folding_early():
+        assert "quantize_fold" in assert_quantizes(offers, CPU, sample(*shape), "packed", blocks, dtypes=FNUZ)
 
 
 @pytest.mark.parametrize("dtype", [*FNUZ, E4M3], ids=str)

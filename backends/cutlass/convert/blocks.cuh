@@ -15,7 +15,7 @@ struct Blocks {
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
     const Source source = source_of(p);
     const Result result = Output::result(p);
-    const unsigned down = across_of(p).quotient(block);
+    const unsigned down = quotient(block, p.across_inverse);
     const int before = threadIdx.x % kLanes * kChunk;
     const long long row = (long long)down * Output::kHeight + threadIdx.x / kLanes * kChunks;
     const long long start = (long long)(block - down * p.across) * Output::kWidth, column = start + before;

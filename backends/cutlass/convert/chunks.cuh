@@ -41,20 +41,8 @@ DEVICE SourceChunk load_chunk(const char* source, long long step, int count) {
 
 DEVICE unsigned long long bytes_in(Fp8Chunk chunk) { return (unsigned long long)chunk.words[1] << 32 | chunk.words[0]; }
 
-// The first `count` bytes, one by one.
-DEVICE void store_bytes(char* target, Fp8Chunk chunk, int count) {
-  NO_UNROLL for (int i = 0; i < count && i < kChunk; ++i) target[i] = bytes_in(chunk) >> 8 * i;
-}
-
-// The same, at a multiple of a chunk.
+// The first `count` bytes, at a multiple of a chunk.
 DEVICE void store_aligned(char* target, Fp8Chunk chunk, int count) {
   if (count >= kChunk) *reinterpret_cast<Fp8Chunk*>(target) = chunk;
-  else store_bytes(target, chunk, count);
+  else NO_UNROLL for (int i = 0; i < count; ++i) target[i] = bytes_in(chunk) >> 8 * i;
 }
-
-// Divides numbers under 2^31 by a number that the host knows. See `divisor_fields` in job.py.
-struct Divisor {
-  int factor, shift;
-
-  DEVICE unsigned quotient(unsigned value) const { return (unsigned((unsigned long long)value * unsigned(factor) >> 32) + value) >> shift; }
-};

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from fp8dispatch.device import Device
-from fp8dispatch.layout import ALIGNED, Layout, ceil_div
+from fp8dispatch.layout import ALIGNED, Layout
+from fp8dispatch_backends.cutlass.division import inverses
 from fp8dispatch_backends.cutlass.formats import ROOT
 from fp8dispatch_backends.sources import Program
 
@@ -76,11 +77,8 @@ def source_fields(source: Layout) -> Fields:
     return {"rows": rows, "columns": columns, "source_pitch": pitch, "source_step": step, "dense": dense}
 
 
-def divisor_fields(across: int) -> Fields:
-    """`across`, and the low word of its rounded-up reciprocal, as a `Divisor` takes it."""
-    shift = (across - 1).bit_length()
-    factor = ceil_div(1 << 32 + shift, across) - (1 << 32)
-    return {"across": across, "across_factor": factor - (factor >> 31 << 32), "across_shift": shift}
+def divisor_fields(**divisors: int) -> Fields:
+    return {**divisors, **inverses(**divisors)}
 
 
 def pass_us(traffic: float, blocks: int, device: Device) -> float:

@@ -11,6 +11,7 @@
 
 DEVICE void let_next_kernel_start() {}
 DEVICE void wait_for_previous_kernel() {}
+DEVICE void prefetch_into_l2(const void*) {}
 DEVICE void forget_cached_loads() {}
 DEVICE unsigned from_lane_xor(unsigned value, int mask) {
   return __builtin_amdgcn_ds_bpermute((threadIdx.x ^ mask) * 4, value);

@@ -3,6 +3,7 @@
 // The host defines NAME, THREADS, RESIDENT_BLOCKS, MOST_PEERS and TASKS, a list of types such as `Strips<Output<...>>`.
 #include "convert/blocks.cuh"
 #include "convert/segments.cuh"
+#include "convert/spans.cuh"
 #include "convert/strips.cuh"
 #include "convert/tiles.cuh"
 

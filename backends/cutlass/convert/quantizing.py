@@ -11,7 +11,7 @@ from fp8dispatch.device import Device
 from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.grid import WHOLE
 from fp8dispatch.layout import Layout, round_up
-from fp8dispatch_backends.cutlass.convert import tasks
+from fp8dispatch_backends.cutlass.convert import row_tasks, tile_tasks
 from fp8dispatch_backends.cutlass.convert.job import (
     TILE,
     TILE_THREADS,
@@ -26,13 +26,22 @@ from fp8dispatch_backends.cutlass.convert.job import (
     source_defines,
     source_fields,
 )
-from fp8dispatch_backends.cutlass.convert.tasks import TENSOR, Result, Task
+from fp8dispatch_backends.cutlass.convert.task import MOST_LANES, TENSOR, Result, Task, most_peers
 
 # Beyond these a launch less gains little, and two reads of one source fall apart in L2.
 JOINT_BYTES = 32 << 20
 PREFIXES = ("first", "second")
 # Those of `Params` that only some tasks read.
-TASK_FIELDS = ("second_partials", "down", "lanes", "rows_ahead", "finders_across", "finders_down")
+TASK_FIELDS = (
+    "second_partials",
+    "columns_inverse",
+    "down",
+    "most_slots",
+    "rows_ahead",
+    "span_rows",
+    "finders_across",
+    "finders_down",
+)
 
 
 class Way(NamedTuple):
@@ -69,20 +78,23 @@ def _ways(request: QuantizeRequest, device: Device, shared: bool) -> Iterator[Wa
         raise UnsupportedError("its scales span a whole axis only for one row, one column or the tensor")
     if len(results) == 1 and not transposed and request.block == TENSOR:
         size = math.prod(source.shape)
-        small = source.nbytes <= tasks.SCANNED_BYTES
+        small = source.nbytes <= row_tasks.SCANNED_BYTES
         if small and is_dense(source) and not (shared or request.preset):
             flat, (result,) = _flattened(source, request, size)
-            yield Way(flat, [result], [[tasks.scanning_segments(flat, result, device)]])
+            yield Way(flat, [result], [[row_tasks.scanning_segments(flat, result, device)]])
         source, results = _flattened(source, request, math.gcd(size, 32 * TILE) if small else TILE)
 
     # Each result by a task of its own, which reads the source once.
     shared = shared or len(results) > 1
-    own = [tasks.strips(source, x, device) or tasks.segments(source, x, device, shared) for x in results]
-    if not shared and (task := tasks.scale_blocks(source, results[0], device)):
-        own = [task]
+    own = [
+        tile_tasks.strips(source, x, device) or row_tasks.segments(source, x, device, shared) for x in results
+    ]
+    for alone in () if shared else (row_tasks.spans, tile_tasks.scale_blocks):
+        if task := alone(source, results[0], device):
+            own = [task]
     if all(own):
         yield Way(source, results, [[task for task in own if task]])
-    steps, partials = tasks.tiles(source, results, device)
+    steps, partials = tile_tasks.tiles(source, results, device)
     yield Way(source, results, [[task] for task in steps], partials)
 
 
@@ -101,14 +113,14 @@ def _job(ways: Sequence[Way], device: Device) -> Job:
         [(index, task) for index, launch in enumerate(launches) for task in launch]
         for launches in itertools.zip_longest(*(way.launches[::-1] for way in ways), fillvalue=())
     ][::-1]
-    # A second launch that is resident all at once loads its tiles while the first runs. Were it let in
-    # earlier still, its blocks would crowd onto the processors that are free first.
+    # A last launch that follows a fold, or is resident all at once, loads its tiles while the one before it
+    # runs. Were it let in earlier still, its blocks would crowd onto the processors that are free first.
     last = [task for _, task in steps[-1]]
     waves = sum(task.blocks for task in last) / device.processors
-    loads_ahead = len(steps) > 1 and 1 < waves <= _resident(last)
+    loads_ahead = len(steps) > 2 or (len(steps) > 1 and 1 < waves <= _resident(last))
     passes, time_us = [], 0.0
-    for step, work in enumerate(steps):
-        order = {"defers_next": loads_ahead and step == 0, "source_is_ready": loads_ahead and step == 1}
+    for step, work in enumerate(steps, -len(steps)):
+        order = {"defers_next": loads_ahead and step == -2, "source_is_ready": loads_ahead and step == -1}
         passes.append(_pass(ways, work, order, device))
         time_us += pass_us(sum(task.traffic for _, task in work), passes[-1].blocks, device)
         time_us += max(task.extra_us for _, task in work)
@@ -131,9 +143,9 @@ def _pass(ways: Sequence[Way], work: list[tuple[int, Task]], order: dict[str, bo
         ways[0].source,
         NAME=name,
         TASKS=",".join(f"{task.kind}<{','.join(map(str, task.arguments))}>" for task in chosen),
-        THREADS=TILE_THREADS if resident else tasks.MOST_LANES,
+        THREADS=TILE_THREADS if resident else MOST_LANES,
         RESIDENT_BLOCKS=resident or 1,
-        MOST_PEERS=tasks.most_peers(device),
+        MOST_PEERS=most_peers(device),
         BESIDE_GEMM=brief,  # which changes no code, but gives each setting a function of its own
     )
     return Pass(program, name, sum(sizes), chosen[0].threads, parts, cluster, brief)
@@ -151,7 +163,7 @@ def _fields(way: Way) -> Fields:
         "power_of_two": request.power_of_two,
         "amax_limit": request.amax_limit or math.inf,
     }
-    fields |= dict.fromkeys(TASK_FIELDS, 0) | divisor_fields(1)
+    fields |= dict.fromkeys(TASK_FIELDS, 0) | divisor_fields(across=1, lanes=1)
     for prefix, result in zip(PREFIXES, (way.results[0], way.results[-1]), strict=True):
         part = result.request
         given = part.preset.grid.strides if part.preset and part.preset.grid else (0, 0)

@@ -8,8 +8,9 @@
 struct Params {
   long long rows, columns, source_pitch, source_step;
   long long target_rows, target_columns, target_pitch;
+  unsigned long long across_inverse;
   int dense;
-  int across, across_factor, across_shift;  // the tiles or pieces in a row, as the source lies
+  int across;  // the tiles or pieces in a row, as the source lies
   const char* source;
   char* target;
 };
@@ -36,7 +37,7 @@ KERNEL(kThreads, RESIDENT_BLOCKS) repack_rows(const Params p) {
   bool surrounded = true;
   UNROLL for (int i = 0; i < PIECES; ++i) {
     const unsigned piece = (blockIdx.x * PIECES + i) * kThreads + threadIdx.x;
-    rows[i] = across_of(p).quotient(piece), columns[i] = (piece - rows[i] * p.across) * kPiece;
+    rows[i] = quotient(piece, p.across_inverse), columns[i] = (piece - rows[i] * p.across) * kPiece;
     counts[i] = rows[i] < unsigned(p.rows) ? int(p.columns) - columns[i] : 0;
     surrounded &= source.surrounds(rows[i], rows[i], columns[i] == 0, unsigned(counts[i] - 1) < 2 * kPiece - 1);
   }
@@ -67,7 +68,7 @@ KERNEL(kThreads, RESIDENT_BLOCKS) repack_rows(const Params p) {
 
 KERNEL(kThreads, RESIDENT_BLOCKS) repack_tiles(const Params p) {
   let_next_kernel_start();
-  const unsigned down = across_of(p).quotient(blockIdx.x);
+  const unsigned down = quotient(blockIdx.x, p.across_inverse);
   const Tile tile = Tile::at(down, blockIdx.x - down * p.across);
   wait_for_previous_kernel();
   SourcePatch patch;

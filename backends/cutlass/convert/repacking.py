@@ -44,7 +44,7 @@ def repack_job(request: RepackRequest, device: Device) -> Job:
         "target_columns": target.shape[1],
         "target_pitch": target.strides[0],
     }
-    fields |= divisor_fields(across)
+    fields |= divisor_fields(across=across)
     program = program_for(
         "repack",
         source,

@@ -11,14 +11,16 @@ struct Params {
   long long first_pitch, first_row_stride, first_column_stride, first_preset_row_stride, first_preset_column_stride;
   long long second_pitch, second_row_stride, second_column_stride, second_preset_row_stride, second_preset_column_stride;
   long long second_partials;  // where the second result's start
+  unsigned long long columns_inverse, across_inverse, lanes_inverse;  // see division.cuh
   int dense;                  // as in `Source`
   int has_preset, preset_is_amax, power_of_two;
   float amax_limit;
   int across, down;                  // the segments, blocks or tiles in the matrix
-  int across_factor, across_shift;   // its `Divisor`
   int lanes, peers;                  // the threads across a segment or a strip, and the blocks under one scale
   int finders_across, finders_down;  // tiles.cuh: the blocks of `Maxima`
+  int most_slots;                    // tiles.cuh: more partial maxima than this go through `Fold`
   int rows_ahead;                    // segments.cuh: the distance of its prefetch
+  int span_rows;                     // spans.cuh: the rows of a block
   int blocks;                        // this task's share of the launch
   int defers_next;                   // the next kernel may start only after this one's wait
   int source_is_ready;               // the previous kernel did so, and writes nothing of the source

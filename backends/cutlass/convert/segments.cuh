@@ -1,5 +1,5 @@
 // Quantizes rows in one read. A segment is a row, or a piece of one, that lies under one scale; a group of
-// threads holds it in registers. A group is a power of two of threads, or the whole block.
+// threads holds it in registers. A group is a power of two of threads, or whole warps.
 #pragma once
 
 #include "convert/cluster.cuh"
@@ -7,7 +7,7 @@
 
 // `kScanners` is 0, 1 or kMostPeers: so many blocks together find the maximum of the whole, contiguous source for
 // themselves, which for a small one is quicker than a second launch.
-// Long rows of a target that is not aligned pass through a line of `kLine` bytes. A block's segments then lie in one row.
+// The rows of a target that is not aligned pass through a line of `kLine` bytes.
 template <class Output, int kChunks, int kScanners, int kLine>
 struct Segments {
   static constexpr int kFixedLanes = Output::kWidth / (kChunks * kChunk);  // or 0
@@ -34,11 +34,9 @@ struct Segments {
   DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
     if constexpr (kScanners > 1) shared.mailbox.open(kScanners, blockDim.x / 32);
     const Source source = source_of(p);
-    const unsigned lanes = kFixedLanes ? kFixedLanes : p.lanes, shift = 31 - __clz(lanes);
-    const bool alone = !kFixedLanes && lanes == blockDim.x;
-    const unsigned segment = alone ? block : (block * blockDim.x + threadIdx.x) >> shift;
-    const unsigned lane = alone ? threadIdx.x : threadIdx.x & (lanes - 1);
-    const unsigned row = across_of(p).quotient(segment);
+    const unsigned lanes = kFixedLanes ? kFixedLanes : p.lanes, thread = block * blockDim.x + threadIdx.x;
+    const unsigned segment = kFixedLanes ? thread / lanes : quotient(thread, p.lanes_inverse), lane = thread - segment * lanes;
+    const unsigned row = quotient(segment, p.across_inverse);
     const int stride = lanes * kChunk;
     const long long column = (unsigned long long)(segment - row * p.across) * unsigned(kChunks * stride) + lane * kChunk;
     // The elements from this thread's first to the end of the row, or as many as can matter.
@@ -75,13 +73,15 @@ struct Segments {
     auto cast = [&](int i) { return Output::Format::cast(chunks[i], [&](int) { return inverse; }); };
     if constexpr (Output::kAligned) {
       UNROLL for (int i = 0; i < kChunks; ++i) store_aligned(target + i * stride, cast(i), count(i));
-    } else if constexpr (kLine == 0) {
-      UNROLL for (int i = 0; i < kChunks; ++i) store_bytes(target + i * stride, cast(i), count(i));
     } else {
       const int place = (threadIdx.x - lane) * kChunks + lane;  // in chunks
       UNROLL for (int i = 0; i < kChunks; ++i) shared.line[place + i * lanes] = cast(i);
       __syncthreads();
-      if (row < p.rows) store_line<kChunks>(target - place * kChunk, shared.line, min(left + place * kChunk, int(blockDim.x) * kChunks * kChunk));
+      // The block's threads in one row store their part of it together.
+      const unsigned in_row = thread - row * p.across * lanes, member = min(in_row, threadIdx.x);
+      const int members = member + min(p.across * lanes - in_row, blockDim.x - threadIdx.x);
+      const int start = (threadIdx.x - member) * kChunks, before = (place - start) * kChunk;
+      if (row < p.rows) store_line<kChunks>(target - before, shared.line + start, min(left + before, members * kChunks * kChunk), member, members);
     }
   }
 };

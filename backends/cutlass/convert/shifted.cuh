@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convert/chunks.cuh"
+#include "division.cuh"
 
 // The aligned pairs of words that cover `kWords` words at any address. They reach less than a pair before those,
 // and a whole one after them.
@@ -35,12 +36,6 @@ struct Window {
   }
 };
 
-DEVICE void prefetch_into_l2(const void* place) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
-#endif
-}
-
 // Where a matrix lies. Strides are in elements.
 struct Source {
   const char* data;
@@ -57,11 +52,9 @@ struct Source {
   }
 };
 
-// From either kernel's argument, by the fields that `source_fields` and `divisor_fields` in job.py fill.
+// From either kernel's argument, by the fields that `source_fields` in job.py fills.
 template <class Params>
 DEVICE Source source_of(const Params& p) { return {p.source, p.rows, p.columns, p.source_pitch, p.source_step, bool(p.dense)}; }
-template <class Params>
-DEVICE Divisor across_of(const Params& p) { return {p.across_factor, p.across_shift}; }
 
 // Chunks that are `stride` bytes apart, of `count(i)` elements each. Unless their windows are `surrounded`,
 // those of an unaligned source are loaded element by element.
@@ -92,16 +85,16 @@ DEVICE void store_run(char* run, Fp8Chunk chunk, int size) {
   if ((edge >= 0) & (edge < size)) run[edge] = byte;
 }
 
-// The block stores `size` bytes from shared memory, at most `kChunks` chunks for each thread. One more chunk is read.
+// Some threads store `size` bytes from shared memory, at most `kChunks` chunks each. One more chunk is read.
 template <int kChunks>
-DEVICE void store_line(char* target, const Fp8Chunk* line, int size) {
+DEVICE void store_line(char* target, const Fp8Chunk* line, int size, int member, int members) {
   const int head = -reinterpret_cast<unsigned long long>(target) % kChunk;
   const unsigned* words = line->words + head / 4;
-  UNROLL for (int i = 0, at = threadIdx.x; i < kChunks; ++i, at += blockDim.x) {
+  UNROLL for (int i = 0, at = member; i < kChunks; ++i, at += members) {
     const unsigned* own = words + 2 * at;
     if (head + (at + 1) * kChunk <= size)
       reinterpret_cast<Fp8Chunk*>(target + head)[at] = {shifted_right(own[0], own[1], 8 * head), shifted_right(own[1], own[2], 8 * head)};
   }
-  const int edge = edge_byte(threadIdx.x, size);
-  if ((edge >= 0) & (edge < size)) target[edge] = reinterpret_cast<const char*>(line)[edge];
+  NO_UNROLL for (int lane = member; lane < 2 * kChunk; lane += members)
+    if (const int edge = edge_byte(lane, size); (edge >= 0) & (edge < size)) target[edge] = reinterpret_cast<const char*>(line)[edge];
 }

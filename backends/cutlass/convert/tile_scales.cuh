@@ -51,11 +51,12 @@ struct TileScales {
   DEVICE static long long first_partial(const Params& p, Tile tile) {
     return kByPatch ? 0 : (kByColumn ? tile.column : tile.row) * slots(p);
   }
+  DEVICE static bool folded(const Params& p) { return kSpansTiles && !kByPatch && slots(p) > p.most_slots; }
 
-  // Publishes those in place of the patches' own.
-  DEVICE void publish_partials(const Params& p, const unsigned* partials, Tile tile) {
+  // Publishes those in place of the patches' own. After `Fold` the first slot stands for all.
+  DEVICE void publish_partials(const Params& p, const unsigned* partials, Tile tile, bool only_first) {
     const Magnitudes* found = reinterpret_cast<const Magnitudes*>(partials + first_partial(p, tile));
-    const int count = slots(p) * (kByPatch ? 1 : kPatches);
+    const int count = (only_first ? 1 : slots(p)) * (kByPatch ? 1 : kPatches);
     Magnitudes own{};
     NO_UNROLL for (int at = threadIdx.x; at < count; at += 2 * kThreads) {
       const Magnitudes one = found[at], other = at + kThreads < count ? found[at + kThreads] : Magnitudes{};

@@ -1,5 +1,5 @@
 // Quantizes tile by tile, for any blocks, into one or two results, of which one may be transposed.
-// Where a scale spans tiles, `Maxima` runs in the launch before.
+// Where a scale spans tiles, `Maxima` runs in a launch before.
 #pragma once
 
 #include "convert/tile_scales.cuh"
@@ -57,6 +57,26 @@ struct Maxima {
   }
 };
 
+// In a narrow matrix so many blocks of `Maxima` meet each line that a tile would read more slots than data.
+// A block of this joins the slots of one tile's lines in the first.
+template <class First, class Second>
+struct Fold {
+  using Shared = typename Maxima<First, Second>::Shared;
+
+  DEVICE static void run(const Params& p, unsigned block, Shared& shared) {
+    const Tile tile = Tile::at(block, block);
+    auto fold = [&](auto& scales, unsigned* partials) {
+      if (!scales.folded(p)) return;
+      scales.publish_partials(p, partials, tile, false);
+      __syncthreads();
+      scales.record(p, partials, tile, 0, true, threadIdx.x);
+    };
+    wait_for_inputs(p);
+    fold(shared.first, p.partials);
+    if constexpr (TileTask<First, Second>::kSecondSpans) fold(shared.second, p.partials + p.second_partials);
+  }
+};
+
 template <class First, class Second>
 struct Tiles {
   using Task = TileTask<First, Second>;
@@ -83,7 +103,7 @@ struct Tiles {
     // From the bottom up, since L2 holds what was read or written last.
     const int index = p.down * p.across - 1 - block;
     if (index < 0) return;
-    const unsigned down = across_of(p).quotient(index);
+    const unsigned down = quotient(index, p.across_inverse);
     const Tile tile = Tile::at(down, index - down * p.across);
     if (p.source_is_ready) forget_cached_loads();
     else wait_for_inputs(p);
@@ -95,8 +115,8 @@ struct Tiles {
       second.template prefetch<Second>(p, tile, Task::second_thread());
     }
     if (!p.has_preset) {
-      if constexpr (Task::kFirstSpans) first.publish_partials(p, p.partials, tile);
-      if constexpr (Task::kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile);
+      if constexpr (Task::kFirstSpans) first.publish_partials(p, p.partials, tile, first.folded(p));
+      if constexpr (Task::kSecondSpans) second.publish_partials(p, p.partials + p.second_partials, tile, second.folded(p));
       if constexpr (!Task::kFirstSpans) first.publish(patch);
       if constexpr (Task::kTwoCasts && !Task::kSecondSpans) second.publish(patch);
       __syncthreads();

@@ -13,6 +13,7 @@
 #include <cute/arch/util.hpp>
 
 #include "formats.cuh"
+#include "division.cuh"
 #include "grid.cuh"
 #include "overlap.cuh"
 

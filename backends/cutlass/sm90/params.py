@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fp8dispatch.conversion import QuantizeRequest
 from fp8dispatch.layout import Layout, ceil_div
 from fp8dispatch.request import GemmRequest, Groups, Operand
+from fp8dispatch_backends.cutlass.division import inverses
 from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
 from fp8dispatch_backends.cutlass.sm90.fusion import span_of
 from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
@@ -122,9 +123,7 @@ def source_fields(quantize: QuantizeRequest | None) -> dict[str, float]:
 def _band_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape: Geometry) -> dict[str, int]:
     rows, columns = (shape.clusters_p, shape.clusters_q)[:: -1 if schedule.swapped else 1]
     band = ceil_div(rows, bands(request.m, request.k, kernel.tile.teams))
-    divisors = {"per_band": band * columns, "band": band, "last_band": rows % band or band}
-    # The high half of this times twice a dividend is the exact quotient, for all that are below 2^31.
-    return {"band": band} | {f"{name}_inverse": 2**63 // x + 1 for name, x in divisors.items()}
+    return {"band": band} | inverses(per_band=band * columns, band=band, last_band=rows % band or band)
 
 
 def _receivers(count: int, step: int) -> int:

@@ -39,11 +39,6 @@ DEVICE const TensorMap* p_scale_map(const Params& x, int p) {
   return kTiled && x.p_scales_by_tma ? Boxed{&x.p_scale_map, x.p_box_rows * x.cluster_q, x.p_size}.at(p) : nullptr;
 }
 
-// For a weight's first scales, which are in no cache.
-DEVICE void prefetch_scales(Grid scales, int row, int k) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(scales.from_block(k).at(row)));
-}
-
 // Run by `threads` threads, a multiple of kBatch, for which the ring's full barriers wait.
 struct ScaleLoader {
   const Params& params;

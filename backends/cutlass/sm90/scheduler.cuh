@@ -6,9 +6,6 @@
 
 constexpr int kMostGroups = kGroupAxis == kNoGroups ? 0 : MOST_GROUPS;
 
-// By the inverse that params.py gives. A division would hold up a block's first load by some hundred cycles.
-DEVICE unsigned quotient(unsigned dividend, unsigned long long inverse) { return __umul64hi(2 * dividend, inverse); }
-
 struct Tile {
   int p, q, group;
   int row_begin, row_end;  // the rows of the result that it may write

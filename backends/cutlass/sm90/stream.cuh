@@ -172,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stream(const _
   if (warp == kMathWarps && cute::elect_one_sync()) parts.prefetch_descriptors();
   if (kBlockScaled && warp == kMathWarps + 1) {  // those of the first and the last row, a sector apart
     const int row = work.p + lane_index() % 2 * (work.rows - 1), k = work.k_begin + lane_index() / 2 * 8;
-    prefetch_scales(p_grid(params), row, min(k, work.k_end - 1));
+    prefetch_into_l2(p_grid(params).from_block(min(k, work.k_end - 1)).at(row));
   }
   meet(in_cluster);
   if (in_cluster) cute::cluster_wait();  // now, since racecheck never finishes if they wait at their end

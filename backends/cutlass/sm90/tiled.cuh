@@ -77,7 +77,8 @@ DEVICE void load_scales(const Params& params, Shared& shared, int warp) {
     const bool prefetches = warp == kMathWarps + 3 && cute::elect_one_sync();
     if (prefetches) prefetch_descriptor(weight.map);
     if (thread == 0) prefetch_descriptor(p_scale_map(params, tile.p));
-    if (kBlockScaled && thread < 2) prefetch_scales(q_grid(params), tile.q + thread * (kTileQ - 1), tile.k_begin);
+    // The weight's first scales are in no cache.
+    if (kBlockScaled && thread < 2) prefetch_into_l2(q_grid(params).from_block(tile.k_begin).at(tile.q + thread * (kTileQ - 1)));
     meet(in_cluster(params));
     if (prefetches) prefetch_weight(weight, shared.loading, tile.k_begin, tile.k_end);
     if (prefetches && kOutByTma) prefetch_descriptor(&params.out_map);

@@ -86,6 +86,17 @@ class Lds:
             raise Fault("LDS race: overwriting what another wave used since the last barrier")
         self.bytes[places], self.written[places], self.writer[places] = data, True, wave.index
 
+    def maximum(self, wave, instruction, addresses, words):
+        """Atomic, so it races only with plain accesses."""
+        places = self._places(wave, instruction, addresses, 4)
+        writers = self.writer[places]
+        if (_others(writers, wave) & (writers != SEVERAL)).any() or _others(self.reader[places], wave).any():
+            raise Fault("LDS race: an atomic on what another wave used since the last barrier")
+        if not self.written[places].all():
+            raise Fault("atomic on unwritten LDS")
+        np.maximum.at(self.bytes.view(np.uint32), places[:, 0] // 4, words)
+        self.writer[places] = SEVERAL
+
     def _places(self, wave, instruction, addresses, size):
         addresses = np.where(wave.active, addresses.astype(np.int64), NOBODY)
         places, lost = _access(addresses.tobytes(), size, "read" in instruction.opcode)

@@ -92,6 +92,10 @@ def lds_write_two(size, step, wave, instruction, address, first, second, offset0
     lds_write(size, wave, instruction, address, second, offset1 * step)
 
 
+def lds_maximum(wave, instruction, address, source, offset=0):
+    wave.lds.maximum(wave, instruction, wave.bits(address) + offset, wave.bits(source)[wave.active])
+
+
 def permute_lanes(wave, instruction, target, address, source, offset=0):
     offered = np.where(wave.active, wave.bits(source), 0)
     wave.set_vector(target, offered[(wave.bits(address) + offset) // 4 % LANES])
@@ -115,5 +119,6 @@ HANDLERS = {
         for size in (4, 8)
     },
     "global_atomic_umax": global_maximum,
+    "ds_max_u32": lds_maximum,
     "ds_bpermute_b32": permute_lanes,
 }
