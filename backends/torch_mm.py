@@ -36,13 +36,13 @@ class Speed(NamedTuple):
     output_exposed: float  # the share of the output's traffic that nothing hides
     wave_share: float  # how far the time goes by whole waves of tiles; less where there are many tile shapes
     host_us: float
-    # The estimate is 6 to 12% off as a standard deviation. With this factor the automatic choice loses least.
+    # The estimate is 6 to 12% off as a standard deviation. This factor keeps it from winning by luck.
     doubt: float = 1.15
 
 
 # Least-squares fits to 420 shapes, or 231 with fast accumulation.
-TENSORWISE = Speed(2.78, 0.84, 1473, 0.89, 0.21, 20, doubt=1.1)
-FAST_TENSORWISE = Speed(2.59, 0.84, 1637, 0.82, 0.27, 20, doubt=1.05)
+TENSORWISE = Speed(2.78, 0.84, 1473, 0.89, 0.21, 20, doubt=1.05)
+FAST_TENSORWISE = Speed(2.59, 0.84, 1637, 0.82, 0.27, 20, doubt=1.0)
 ROWWISE = Speed(3.29, 0.72, 1408, 0.94, 0.76, 20)
 FAST_ROWWISE = Speed(3.27, 0.87, 1635, 0.82, 0.84, 20, doubt=1.0)
 BLOCKWISE = Speed(2.2, 0.80, 1412, 1.19, 0.81, 23)

@@ -132,7 +132,7 @@ def test_every_batch_size_needs_few_kernels(scaling, n, k):
 @pytest.mark.parametrize(
     ("shape", "wanted"),
     [
-        ((791, 3584, 4096), lambda schedule: schedule.swapped),  # seven tiles of 128 rows would be 12% empty
+        ((2200, 3072, 4096), lambda schedule: schedule.swapped),  # 23 tiles of 96 rows are all but full
         ((184, 1024, 15360), lambda schedule: schedule.splits > 1),
         ((512, 1536, 12800), lambda schedule: schedule.lingers),
     ],

@@ -1,8 +1,7 @@
 """How long the SM90 kernels take: a model of a shape's bytes, waves and latencies.
 
-The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2, in some 900 cases.
-On cases that a fit had not seen, its choice was 1.6% slower than the best offer as a geometric mean.
-The "groups" loop rests on 13 weight gradients only. Times are microseconds.
+The constants are fitted to the offers' times on an H100 SXM, with weights cold in L2, in 1176 cases.
+The "groups" loop rests on few weight gradients. Times are microseconds.
 """
 
 import math
@@ -23,6 +22,7 @@ class Problem(NamedTuple):
     processors: int
     bandwidth: float
     groups: int = 1  # problems of this size, which is then that of an average group
+    straddling: float = 0  # the weight's, as in schedule.py
 
 
 class Loop(NamedTuple):
@@ -51,15 +51,18 @@ class Fit(NamedTuple):
 class Extras(NamedTuple):
     """What only one of the families has."""
 
-    per_scale: float = 0  # in each block of K, for each of the weight's scales and 128 rows
-    reread: float = 0  # ... where several blocks stream the same part of the weight
-    third_warpgroup: float = 0  # ... saved, since the tensor cores wait less for promotions
+    reread: float = 0  # in each block of K, where several blocks stream the same part of the weight
+    second_set: float = 0  # ... saved for each 128 x 128 whose scales are applied behind the next wgmmas
+    swapped: float = 0  # ... for each 128 x 128, where the operands are swapped
     multicast: float = 0  # ... until the first tile is done, after which the blocks keep step
     swapped_split: float = 0  # ... where K is split, since a tall tile of the weight arrives less evenly
     congestion: float = 0  # ... for the square of the 32 KB that L2 serves an SM, over the time to multiply
-    straddling: float = 0  # the share that L2 serves more, where rows do not start on its lines
+    crowding: float = 0  # ... and likewise for those from afar
+    straddling: float = 0  # the share that L2 serves more, where all rows straddle its lines
     in_order: float = 0  # ... and less, where blocks lie in order because the kernel before them lingered
-    narrow_box: float = 0  # in the epilogue, for each further store that 128 bytes of a row take
+    per_tile: float = 0  # in the epilogue
+    staggering: float = 0  # ... saved for each 128 x 128, where three warpgroups store at different times
+    narrow_box: float = 0  # ... for each further store that 128 bytes of a row take
     by_lanes: float = 0  # ... without TMA; an estimate
     rounds: float = 0  # the share that it takes longer if a tile cannot be staged whole
     lingering: float = 0  # the next kernel's later start
@@ -69,39 +72,40 @@ class Extras(NamedTuple):
     idle_memory: float = 0  # the share of idle SMs' bandwidth that the busy ones cannot use
     counter: float = 0  # zeroing it, for tiles on demand; an estimate
     balance: float = 0  # the share of the time that they save on uneven groups
-    unshared: float = 0  # the share that loads without multicast cost a long kernel, under the power limit
 
 
 LOOPS = {
-    "fast": Loop(0.285, 0, 0.0221),
-    "promoted": Loop(0.254, 0.0135, 0.0436),
-    "blocks": Loop(0.288, 0, 0.0505),
-    "groups": Loop(0.31, 0, 0.137),
+    "fast": Loop(0.26, 0.0284, 0.00865),
+    "promoted": Loop(0.237, 0.0367, 0.0321),
+    "blocks": Loop(0.285, 0, 0.0503),
+    "groups": Loop(0.39, 0, 0.102),
 }
-STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0575), "blocks": Loop(0.176, 0.0972, 0.0185)}
-TILED = Fit(1.99, 0.102, 0.075, 0.841, 0.0675, 0.32, 1, 0, 0.242, 7.41)
-STREAM = Fit(1.41, 0.0795, 0.0193, 4.38, 0.226, 0.802, 1, 0.385, 0.503, 14)
+STREAM_LOOPS = {"promoted": Loop(0, 0, 0.0533), "blocks": Loop(0.207, 0.116, 0.00929)}
+TILED = Fit(1.67, 0.163, 0.0354, 0.532, 0.0675, 0.178, 1, 0, 0.117, 10)
+STREAM = Fit(1.57, 0.0354, 0.02, 2.92, 0.215, 0.841, 1, 0.305, 0.595, 14)
 TILED_EXTRAS = Extras(
-    per_scale=0.000838,
-    third_warpgroup=0.00956,
-    multicast=0.0205,
-    swapped_split=0.0423,
-    congestion=0.049,
-    straddling=0.535,
-    in_order=0.656,
-    narrow_box=0.0839,
+    second_set=0.0136,
+    swapped=0.0123,
+    multicast=0.028,
+    swapped_split=0.0256,
+    congestion=0.051,
+    crowding=0.172,
+    straddling=1,
+    in_order=0.579,
+    per_tile=0.495,
+    staggering=0.218,
+    narrow_box=0.1,
     by_lanes=2.5,
-    rounds=0.126,
-    lingering=0.482,
-    head_start=0.523,
-    exchange=1.29,
-    per_sender=0.266,
-    idle_memory=0.489,
+    rounds=0.543,
+    lingering=0.656,
+    head_start=0.615,
+    exchange=1.3,
+    per_sender=0.341,
+    idle_memory=0.617,
     counter=2.5,
     balance=0.02,
-    unshared=0.015,
 )
-STREAM_EXTRAS = Extras(reread=0.0535)
+STREAM_EXTRAS = Extras(reread=0.056)
 PARTITIONS = 8  # of the chip's SMs
 
 
@@ -125,7 +129,7 @@ def _shares(readers: float, sharing: int) -> tuple[float, float]:
 
 
 def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
-    m, n, k, out_bytes, processors, bandwidth, groups = problem
+    m, n, k, out_bytes, processors, bandwidth, groups, straddling = problem
     tile, sums, splits = kernel.tile, kernel.variant.sums, schedule.splits
     fit, loops, extra = (
         (TILED, LOOPS, TILED_EXTRAS) if kernel.tiled else (STREAM, STREAM_LOOPS, STREAM_EXTRAS)
@@ -145,9 +149,8 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
         return (first**fit.sharpness + second**fit.sharpness) ** (1 / fit.sharpness)
 
     multiplying = loop.per_product * area + loop.per_sum * 2 * area / min(kernel.warpgroups, 2) + loop.fixed
-    multiplying -= extra.third_warpgroup * (kernel.warpgroups == 3)
     if sums == "blocks":
-        multiplying += extra.per_scale * tile.q / kernel.granule * tile.p / 128
+        multiplying -= extra.second_set * area * (kernel.partials == 2)
 
     # The tiles in flight fill a band, and as many lines across it as it takes.
     in_flight, band_count = min(down * across, load * processors / splits), bands(m, k, tile.teams)
@@ -155,21 +158,22 @@ def time_us(problem: Problem, kernel: Kernel, schedule: Schedule) -> float:
     p_readers, q_readers = (in_band, in_flight / in_band)[:: 1 if schedule.swapped else -1]
     p_afar, p_served = _shares(p_readers, min(schedule.cluster_q, across))
     q_afar, q_served = _shares(q_readers, min(schedule.cluster_p, down))
-    served = (p_size * p_served + q_size * q_served) * load
-    served *= (1 + extra.straddling * (k % TILE_K > 0)) * (1 - extra.in_order * schedule.lingers)
+    afar, served = (p_size * p_afar + q_size * q_afar) * load, (p_size * p_served + q_size * q_served) * load
+    served *= (1 + extra.straddling * straddling) * (1 - extra.in_order * schedule.lingers)
     per_block = smooth_max(multiplying, fit.received * (p_size + q_size)) * (1 - fit.idle_gain * (1 - load))
-    per_block += fit.from_afar * (p_size * p_afar + q_size * q_afar) * load
-    per_block += extra.congestion * served**2 / multiplying + extra.multicast * (sharing > 1) / waves
-    per_block += extra.swapped_split * (schedule.swapped and splits > 1) + extra.reread * (across > 1)
+    per_block += fit.from_afar * afar
+    per_block += (extra.congestion * served**2 + extra.crowding * afar**2) / multiplying
+    per_block += extra.multicast * (sharing > 1) / waves + extra.reread * (across > 1)
+    per_block += (extra.swapped * area + extra.swapped_split * (splits > 1)) * schedule.swapped
 
     storing = extra.by_lanes if kernel.variant.by_lanes else extra.narrow_box * (128 // kernel.box_bytes - 1)
     staging = fit.epilogue * out_bytes / 2 * (1 + extra.rounds * (not kernel.stages_whole_tile))
-    epilogue = (staging + storing * (not schedule.swapped)) * area
+    staging -= extra.staggering * (kernel.warpgroups == 3)
+    epilogue = extra.per_tile + (staging + storing * (not schedule.swapped)) * area
     exposed = waves if tile.teams == 1 else 1  # epilogues that no other warpgroup's work hides
     computing = waves * ceil_div(k, TILE_K * splits) * per_block + exposed * epilogue
     if schedule.on_demand and kernel.warpgroups > 1:
         computing *= 1 - extra.balance
-    computing *= 1 + extra.unshared * (sharing == 1) * (1 - 1 / waves)
     reading = traffic * (1 + extra.idle_memory * (1 - load)) / (fit.memory_efficiency * bandwidth)
     once = fit.fixed + fit.scales * bool(kernel.granule) + fit.cluster * math.log2(sharing * splits)
     once += extra.exchange * (splits > 1) + extra.per_sender * area * (splits - 1)

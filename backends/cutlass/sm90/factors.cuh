@@ -81,10 +81,12 @@ struct Factors {
     } else if constexpr (kMaySwap) {
       const float* bias = &biases->x + row + lane_index() / 4;
       const float upper_bias = bias[0], lower_bias = bias[8];
-      auto result = [&](int i) {
-        return fmaf(sums[i] * of_column(scales, i), i % 4 < 2 ? upper : lower, i % 4 < 2 ? upper_bias : lower_bias);
+      auto store_with = [&](auto column_scale) ALWAYS_INLINE {
+        auto result = [&](int i) { return fmaf(sums[i] * column_scale(i), i % 4 < 2 ? upper : lower, i % 4 < 2 ? upper_bias : lower_bias); };
+        store_swapped_slab(params, result, buffers[warp / 4 * 4][0], slab, warp, here.p + row / 64 * 64, here.q);
       };
-      store_swapped_slab(params, result, buffers[warp / 4 * 4][0], slab, warp, here.p + row / 64 * 64, here.q);
+      if (params.q_stride == 0) store_with([&](int) { return common; });
+      else store_with([&](int i) { return of_column(scales, i); });
     }
     if (slab == kSlabs - 1) empty.arrive();
   }

@@ -11,26 +11,27 @@ from fp8dispatch.layout import ALIGNED, ceil_div, next_power_of_two, round_up
 from fp8dispatch.request import GemmRequest, Groups
 from fp8dispatch_backends.cutlass.sm90.cost import Problem, time_us, usable_processors
 from fp8dispatch_backends.cutlass.sm90.kernel import SHARED_BYTES, TILE_K, Kernel, Tile, Variant, kernel_for
-from fp8dispatch_backends.cutlass.sm90.schedule import Schedule
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule, straddling
 
 # One weight never needs more than twelve binaries, whatever M is: these three, and nine tiled ones.
 STREAM_WIDTHS = (16, 32, 64)
 MOST_TILED = 9
 # The widths for each height.
-TILES = {64: (32, 48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 128), 256: (112, 128)}
+TILES = {64: (32, 48, 64, 80, 96, 128), 128: range(64, 193, 16), 192: (96, 112, 128), 256: (96, 112, 128)}
 # The weight's blocks of scales cut the widths that are no multiple of 32 into many parts.
-BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 256: (128,)}
+BLOCK_TILES = {**TILES, 128: (64, 80, 96, 112, 128, 160, 192), 192: (96, 128), 256: (128,)}
 # A scale for each column takes registers, and so does dividing by an output's scale.
 CROWDED_TILES = {64: (64, 96), 128: (64, 96, 128, 160), 256: (64, 96)}
 # Two slabs share each read of a column's scale, so that 256x64 is faster than 128x128.
 COLUMN_TILES = {**CROWDED_TILES, 128: (64, 96, 160)}
-# A warpgroup that holds a whole tile has no registers left for partial sums.
+# These leave no registers for partial sums, and neither does a warpgroup that holds a whole tile.
+FAST_TILES = ((128, 208), (128, 224), (192, 160), (192, 192), (256, 160))
 WIDTHS_IN_TURN = (128, 144, 160)
 GROUPED_TILES = ((64, 96), (64, 128), (128, 96), (128, 128), (128, 192), (256, 96), (256, 128))
-# The values of M that a weight's tiles are chosen for. Powers of two are common, and count four times.
+# The values of M that a weight's tiles are chosen for. Powers of two are common, and count seven times.
 TYPICAL_ROWS = (
-    *(round(2 ** (i / 4)) for i in range(20, 53)),
-    *(2**i for i in range(5, 14) for _ in range(3)),
+    *(round(2 ** (i / 7)) for i in range(35, 92)),
+    *(2**i for i in range(5, 14) for _ in range(6)),
 )
 
 SM_SHARED_BYTES = 228 * 1024
@@ -44,13 +45,16 @@ def candidates(request: GemmRequest, device: Device) -> Iterator[tuple[Kernel, S
     variant = Variant.of(request)
     out_bytes = request.out.dtype.itemsize * (1 + request.accumulate)
     problem = Problem(request.m, request.n, request.k, out_bytes, device.processors, device.bandwidth)
+    # The pitch of `a` is left out: it differs where the call quantizes, which must not change any bit.
+    problem = problem._replace(straddling=straddling(request.b.data))
     if request.groups is not None:
         yield from _grouped(problem, variant, request.groups)
         return
     choices = list(_streamed(problem, variant))
     if 2 * request.m > STREAM_WIDTHS[-2]:
         # Similar weights share a set, so that a size that varies from call to call costs few searches.
-        weight = problem._replace(m=0, n=round_up(request.n, 64), k=next_power_of_two(request.k))
+        n, k = round_up(request.n, 64), next_power_of_two(request.k)
+        weight = problem._replace(m=0, n=n, k=k, straddling=0)
         choices += [
             (x, y) for x in kernels_of_weight(weight, variant, MOST_TILED) for y in _tiled(problem, x)
         ]
@@ -75,6 +79,7 @@ def tiled_kernels(variant: Variant) -> list[Kernel]:
     shapes = [(p, q) for p in widths for q in widths[p] if not variant.group_axis or (p, q) in GROUPED_TILES]
     tiles = [Tile("tiled", *shape) for shape in shapes]
     if variant.sums == "fast" and not variant.group_axis:
+        tiles += [Tile("tiled", *shape) for shape in FAST_TILES]
         tiles += [Tile("tiled", 128, q, teams=2) for q in WIDTHS_IN_TURN]
     return [kernel_for(tile, variant) for tile in tiles]
 

@@ -11,13 +11,14 @@ from fp8dispatch_backends.cutlass.formats import FORMAT_CODES
 from fp8dispatch_backends.cutlass.sm90.fusion import span_of
 from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K, Kernel
 from fp8dispatch_backends.cutlass.sm90.model import scales_by_tma
-from fp8dispatch_backends.cutlass.sm90.schedule import Schedule, bands
+from fp8dispatch_backends.cutlass.sm90.schedule import Schedule, bands, straddling
 from fp8dispatch_backends.cutlass.sm90.tensor_map import Stack, descriptor
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
 ROWS_READ_ONCE = 1024  # up to here all users of a weight's tile run at once, so L2 need not keep it
 # Fetching 256 bytes at a time suits the memory best, but delays a short kernel's first stage.
 LONG_STREAM_BYTES = 48 << 20
+STRADDLING_FETCH = 128
 
 
 class Geometry(NamedTuple):
@@ -50,13 +51,14 @@ def tensor_maps(
 ) -> list[bytes]:
     """The tensor maps, in the order of `Params`. Those that the kernel will not use are empty."""
     groups, axis, (p_size, q_size) = request.groups or Groups(1), kernel.variant.group_axis, shape.out.shape
-    wide = request.b.data.nbytes * groups.count >= LONG_STREAM_BYTES
+    usual = 256 if request.b.data.nbytes * groups.count >= LONG_STREAM_BYTES else 128
+    p_fetch, q_fetch = (STRADDLING_FETCH if straddling(side.data) else usual for side in (shape.p, shape.q))
     # The streaming kernel's last tile is one of the shorter ones.
     p_edge_rows = p_size % shape.p_box_rows if kernel.tiled else p_size // shape.clusters_p
-    maps = [descriptor(shape.p.data, rows, TILE_K, gpu, wide) for rows in (shape.p_box_rows, p_edge_rows)]
+    maps = [descriptor(shape.p.data, rows, TILE_K, gpu, p_fetch) for rows in (shape.p_box_rows, p_edge_rows)]
     weights = Stack(groups.count, groups.b_stride) if axis == "m" else None
     for rows in (shape.q_box_rows, q_size % shape.q_box_rows):
-        maps.append(descriptor(shape.q.data, rows, TILE_K, gpu, wide, weights))
+        maps.append(descriptor(shape.q.data, rows, TILE_K, gpu, q_fetch, weights))
     results = Stack(groups.count, groups.out_stride) if axis == "k" else None
     by_tma = kernel.tiled and not kernel.variant.by_lanes
     box = (kernel.box_bytes // 2, 128) if schedule.swapped else (16, kernel.box_bytes)
@@ -73,7 +75,8 @@ def fixed_fields(request: GemmRequest, kernel: Kernel, schedule: Schedule, shape
     groups, (p_size, q_size) = request.groups or Groups(1), shape.out.shape
     k_blocks = ceil_div(request.k, TILE_K)
     rows_per_weight = request.m // groups.count if kernel.variant.group_axis == "m" else request.m
-    weight_hint = EVICT_FIRST if rows_per_weight <= ROWS_READ_ONCE else EVICT_NORMAL
+    read_once = rows_per_weight <= ROWS_READ_ONCE and not straddling(request.b.data)
+    weight_hint = EVICT_FIRST if read_once else EVICT_NORMAL
     return {
         "out_p_stride": shape.out.strides[0],
         "out_q_stride": shape.out.strides[1],

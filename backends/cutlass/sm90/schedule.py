@@ -1,8 +1,10 @@
 """What is decided at launch, and so costs no further binary."""
 
+import math
 from typing import NamedTuple
 
-from fp8dispatch.layout import ceil_div
+from fp8dispatch.layout import Layout, ceil_div
+from fp8dispatch_backends.cutlass.sm90.kernel import TILE_K
 
 BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a band is crossed, at least
 
@@ -10,6 +12,11 @@ BAND_BYTES, BAND_ROWS = 16 << 20, 2048  # the activations that L2 keeps while a 
 def bands(m: int, k: int, teams: int) -> int:
     """Into how many the rows are cut. Tiles in turn are small, and need more readers of a weight at once."""
     return ceil_div(m, max(BAND_ROWS * teams, BAND_BYTES // k))
+
+
+def straddling(operand: Layout) -> float:
+    """The share of its rows that start within a line of L2, so that two blocks of K read each line."""
+    return 1 - math.gcd(operand.strides[0], TILE_K) / TILE_K
 
 
 class Schedule(NamedTuple):

@@ -24,8 +24,10 @@ _SWIZZLES = {
 }
 _Promotion = cuda.CUtensorMapL2promotion
 _PROMOTIONS = {
-    False: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    True: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+    0: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+    64: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
+    128: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    256: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 }
 _PROBES = (0x7F0000000000, 0x12345678FF0)
 
@@ -38,11 +40,11 @@ class Stack(NamedTuple):
 
 
 def descriptor(
-    matrix: Layout, box_rows: int, box_bytes: int, gpu: int, wide: bool = False, stack: Stack | None = None
+    matrix: Layout, box_rows: int, box_bytes: int, gpu: int, fetch: int = 128, stack: Stack | None = None
 ) -> bytes:
     """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
 
-    L2 fetches 128 bytes at a time for it, or 256 if it is `wide`.
+    L2 rounds what it fetches for it to `fetch` bytes, unless that is 0.
 
     A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
     for each one: encoding it anew in every call would cost more than the launch.
@@ -50,7 +52,7 @@ def descriptor(
     if box_rows == 0:
         return b""
     bind_context(gpu)
-    first, second = (_encode(matrix, box_rows, box_bytes, address, wide, stack) for address in _PROBES)
+    first, second = (_encode(matrix, box_rows, box_bytes, address, fetch, stack) for address in _PROBES)
     addresses = tuple(int.from_bytes(encoded[:8], "little") for encoded in (first, second))
     if addresses != _PROBES or first[8:] != second[8:]:
         raise DriverError("this CUDA driver lays out tensor maps in an unknown way")
@@ -58,7 +60,7 @@ def descriptor(
 
 
 def _encode(
-    matrix: Layout, box_rows: int, box_bytes: int, address: int, wide: bool, stack: Stack | None
+    matrix: Layout, box_rows: int, box_bytes: int, address: int, fetch: int, stack: Stack | None
 ) -> bytes:
     size, (rows, columns) = matrix.dtype.itemsize, matrix.shape
     count, stride = stack or (1, 0)
@@ -75,7 +77,7 @@ def _encode(
         (c_uint32 * 3)(1, 1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(_SWIZZLES[box_bytes]),
-        int(_PROMOTIONS[wide]),
+        int(_PROMOTIONS[fetch]),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # zeros
     )
     checked((status,))
