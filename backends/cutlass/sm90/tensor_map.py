@@ -24,8 +24,6 @@ _SWIZZLES = {
 }
 _Promotion = cuda.CUtensorMapL2promotion
 _PROMOTIONS = {
-    0: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
-    64: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
     128: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     256: _Promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 }
@@ -44,7 +42,7 @@ def descriptor(
 ) -> bytes:
     """All but the address of the descriptor of a row-major matrix, whose boxes are swizzled by their width.
 
-    L2 rounds what it fetches for it to `fetch` bytes, unless that is 0.
+    L2 rounds what it fetches for it to `fetch` bytes.
 
     A descriptor's first 8 bytes are its address. CUDA calls the type opaque, so that is confirmed here
     for each one: encoding it anew in every call would cost more than the launch.
