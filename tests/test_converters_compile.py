@@ -98,6 +98,12 @@ def test_a_layers_operands_share_their_launches(tokens, of_x, of_weight, passes,
     assert frames == ({"0"},) * len(passes)
 
 
+def test_users_see_a_quantizer_by_its_launches_names():
+    x = request_for((2048, 2048), [TENSOR])
+    kernel = joint_offer((x, x), described("sm90")).kernel
+    assert str(kernel) == "quantize_maxima_maxima, then quantize_tiles_tiles"
+
+
 def test_operands_stay_apart_if_read_differently_or_where_kernels_need_a_trial():
     x = request_for((64, 2048), [ROW])
     assert joint_offer((x, x), described("sm90"))

@@ -14,7 +14,7 @@ from fp8dispatch.errors import UnsupportedError
 from fp8dispatch.layout import allocator
 from fp8dispatch.request import Launch
 from fp8dispatch_backends.arguments import packer
-from fp8dispatch_backends.cutlass.convert.job import Job, Pass
+from fp8dispatch_backends.cutlass.convert.job import Job, Pass, Programs
 from fp8dispatch_backends.cutlass.convert.quantizing import joint_job, quantize_jobs
 from fp8dispatch_backends.cutlass.convert.repacking import repack_job
 from fp8dispatch_backends.sources import Program
@@ -119,5 +119,5 @@ def _reader(request: QuantizeRequest, start: int, words: int, device: Device) ->
 
 
 def _offer(job: Job, build: Callable[[Job], Launch]) -> Offer:
-    programs = tuple(launched.program for launched in job.passes)
+    programs = Programs(launched.program for launched in job.passes)
     return Offer(programs, job.device_us, LAUNCH_HOST_US * len(programs), functools.partial(build, job), job)

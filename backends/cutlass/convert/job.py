@@ -33,6 +33,13 @@ class Pass(NamedTuple):
     beside_gemm: bool = False  # the next GEMM should become resident before this ends
 
 
+class Programs(tuple[Program, ...]):
+    """What a job compiles. Users see it by this text, as in the list that `warmup` gives."""
+
+    def __str__(self) -> str:
+        return ", then ".join(str(dict(x.defines).get("NAME", x.main)) for x in self)
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """The launches that serve one request, or several."""
