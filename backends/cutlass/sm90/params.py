@@ -18,7 +18,7 @@ EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's Cac
 ROWS_READ_ONCE = 1024  # up to here all users of a weight's tile run at once, so L2 need not keep it
 # Fetching 256 bytes at a time suits the memory best, but delays a short kernel's first stage.
 LONG_STREAM_BYTES = 48 << 20
-STRADDLING_FETCH = 128  # for rows that straddle L2's lines, which lose by more and by less
+STRADDLING_FETCH = 128  # on rows that straddle L2's lines, both wider and narrower fetches are slower
 
 
 class Geometry(NamedTuple):
